@@ -41,10 +41,3 @@ def test_a_tensor_map_finds_each_row(axes):
     assert corner[3] + 1 == piece.shape[3]
     offset = sum(at * stride for at, stride in zip(corner, piece.strides, strict=True)) % 2**64
     assert offset == q[batch, start + row, head].storage_offset()
-
-
-@pytest.mark.parametrize(("mask_heads", "fold"), [(1, 2), (20, 1)])
-def test_heads_share_a_block_only_if_they_share_their_mask(mask_heads, fold):
-    q, k = meta(10, 144, 20, 128), meta(10, 272, 10, 128)
-    plans = dict(plans_of("hopper", CARDS[90], q, k, k, mask=meta(mask_heads, 144, 272, dtype=torch.bool)))
-    assert plans["backward"].launches[-1].arguments["schedule"].fold == fold

@@ -262,6 +262,7 @@ def _consume(
         job = _begin(work, done, pipes, terms, anchored, problem, schedule, GROUP, cfg)
         sums = products.zeros(cfg.widths, dtype) if cfg.makes_gradient else ()
         tally = Tally(count, sums, products.zeros(cfg.v_widths, dtype) if cfg.makes_dv else (), -1, 0)
+        released = False
         for member in range(_members(schedule, cfg)):
             head = work.head * schedule.fold + member
             walk = walk_of(work, head, job.sequence, problem, survey, cfg)
@@ -269,8 +270,9 @@ def _consume(
                 start, partial = tile_at(walk, step, survey, cfg)
                 is_last = (step == walk.steps - 1) & (member == _members(schedule, cfg) - 1)
                 tally = _step(tally, head, start, partial, is_last, done, job, pipes, exchange, problem, GROUP, cfg)
+            released = walk.steps > 0
+        _release_owned(pipes, done, not released, cfg)  # a mask can leave the last head with no step
         count, stepped = tally.count, tally.last_head >= 0
-        _release_owned(pipes, done, not stepped, cfg)
         if cfg.adds_dq:
             keys = rings.tile(pipes.own_qk, done)
             half = warpgroup_mma_wait(

@@ -50,9 +50,7 @@ def backward(
     dq_sum = plan.empty((batch, heads, queries, dim), torch.float32).permuted(0, 2, 1, 3) if passes[0].adds_dq else None
     anchored, *counters = plan_counters(plan)
     terms, dsink = plan_terms(plan, operands, incoming, problem, base, dq_sum, anchored if base.fused_exp else None)
-    # A block frees its keys in the last step of its last head. A mask for each head may leave that one with no step.
-    heads_differ = operands.mask is not None and operands.mask.shape[1] > 1
-    fold = 1 if heads_differ else describe.key_fold(operands, plan.device, passes[-1])
+    fold = describe.key_fold(operands, plan.device, passes[-1])
     dq = plan.empty(operands.q.shape, operands.q.dtype)
     dk, dv = describe.allocate_key_gradients(plan, operands, fold)
     plan_clearing(plan, problem, dq)
