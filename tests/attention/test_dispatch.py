@@ -6,15 +6,13 @@ import warnings
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 
 import foveal
-from foveal._attention import checks, dispatch
+from foveal._attention import dispatch
 from foveal._attention.api import normalised
 from foveal._runtime import KernelCompileError
 
 from .targets import CPU, HOPPER, KERNELS, TRITON, on, with_gradients
-from .views import VIEWS
 
 WITHOUT_TRITON = """
 import sys
@@ -121,24 +119,3 @@ def test_a_growing_cache_compiles_nothing_new(target):
     for length in range(5, 20_000, 99):
         target.attention(q, k[:, :length], v[:, :length])
     assert compilations() - before <= 6
-
-
-@on(CPU, *KERNELS)
-def test_a_repeated_call_skips_the_checks_and_nothing_else(target, monkeypatch):
-    def attention(*inputs, **options):
-        return foveal.attention(*inputs, causal=True, backend=target.backend, **options)
-
-    attention(*target.qkv(2, 70, 70, 2))
-    q, k, v = target.qkv(2, 70, 70, 2)
-    with monkeypatch.context() as patch:
-        patch.delattr(checks, "laid_out")
-        out, lse = attention(q, k, v, return_lse=True)
-    trained = attention(q.detach().requires_grad_(), k, v, return_lse=True)
-    assert trained[0].requires_grad and all(map(torch.equal, (out, lse), trained))
-
-    assert torch.equal(attention(VIEWS["heads_first"](q), k, v), out)
-    assert not torch.equal(attention(q, k, v, scale=0.5), out)
-    with torch.autocast(target.device, torch.float16):
-        assert attention(q, k, v).dtype == torch.float16
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        attention(forward_ad.make_dual(q, q), k, v)

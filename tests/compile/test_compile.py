@@ -17,9 +17,12 @@ HERE = Path(__file__).parent
 TRITONS = ["", *filter(None, os.environ.get("FOVEAL_TEST_TRITONS", "").split(os.pathsep))]
 COMPILE_ALL = """
 import importlib, sys
+from tests.compile.parameters import check_parameters
 for label, plan in importlib.import_module(sys.argv[1]).plans():
     print(label, flush=True)
-    assert plan.compile(), "the plan launches nothing"
+    assert plan.launches, "the plan launches nothing"
+    for launch, binary in zip(plan.launches, plan.compile()):
+        check_parameters(launch, binary)
 """
 
 

@@ -71,7 +71,7 @@ def attention(  # type: ignore[misc]
             `torch.are_deterministic_algorithms_enabled()` says.
         backend: `"hopper"`, `"triton"` or `"torch"`, which then runs or raises. By default, the fastest that can.
     """
-    settings = (causal, window, sink_tokens, chunk, align, scale, softcap, dropout_p, backend)
+    settings = (causal, window, sink_tokens, chunk, align, scale, softcap, dropout_p, deterministic, backend)
     plain = mask is None and bias is None and alibi_slopes is None and sink_logits is None and descale is None
     plain = plain and sequences is None
     if plain and (result := shortcut.repeat(q, k, v, settings)) is not None:
@@ -79,10 +79,10 @@ def attention(  # type: ignore[misc]
 
     operands = with_scores(with_layout(q, k, v, sequences), mask, bias, alibi_slopes, sink_logits, descale)
     longest = getattr(sequences, "max_seqlen_q", None)
-    options = checked_options(operands, *settings[:-1], longest, deterministic, backend)
+    options = checked_options(operands, *settings[:-2], longest, deterministic, backend)
     out, lse = in_public_layout(operands, *attend(with_fresh_dropout(operands, options), options))
-    if plain and not out.requires_grad:
-        shortcut.remember(operands, options, settings)
+    if plain:
+        shortcut.remember(operands, options, settings, out.requires_grad)
     return (out, lse) if return_lse else out
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import PLANS_KEPT, KernelCompileError, Plan, describe, device_of, tf32_allowed
+from .._runtime import PLANS_KEPT, Device, KernelCompileError, Plan, dense, describe, device_of, tf32_allowed
 from .backends import torch as torch_backend
 from .backends.hopper.support import is_mappable
 from .choice import Explanation, choose, has_no_scores, required_backend
@@ -34,16 +34,25 @@ def forward(operands: Operands, options: Options, keep_stats: bool) -> Result:
     return plan.run([tensor for tensor in operands if tensor is not None])
 
 
+def backward_plan(operands: Operands, options: Options, incoming: Incoming, bias_grad: bool) -> Plan | None:
+    tensors = _described((*operands, *incoming))
+    return _plan("backward", operands.q.device, tensors, options, bias_grad, _uses_tf32(operands.q))
+
+
 def backward(operands: Operands, options: Options, incoming: Incoming, bias_grad: bool) -> Gradients:
-    q, k, v = operands[:3]
-    if q.is_cuda and not _has_dense_rows(incoming.dout):  # as a rule, the broadcast gradient of a sum
+    if operands.q.is_cuda and not has_dense_rows(incoming.dout):  # as a rule, the broadcast gradient of a sum
         incoming = incoming._replace(dout=incoming.dout.clone(memory_format=torch.contiguous_format))
-    tensors = (*operands, *incoming)
-    plan = _plan("backward", q.device, _described(tensors), options, bias_grad, _uses_tf32(q))
+    plan = backward_plan(operands, options, incoming, bias_grad)
     if plan is None:
         return torch_backend.backward(operands, options, incoming, bias_grad)
-    dq, dk, dv, dbias, sink_shares = plan.run([tensor for tensor in tensors if tensor is not None])
-    dsink = None if sink_shares is None else sink_shares.sum(0).to(operands.sink_logits.dtype)
+    results = plan.run([tensor for tensor in (*operands, *incoming) if tensor is not None])
+    return gradients_from(results, operands.k, operands.v, operands.sink_logits)
+
+
+def gradients_from(results: Sequence[Any], k: Tensor, v: Tensor, sink_logits: Any = None) -> Gradients:
+    """Finish the sums that a backward plan leaves in parts."""
+    dq, dk, dv, dbias, sink_shares = results
+    dsink = None if sink_shares is None else sink_shares.sum(0).to(sink_logits.dtype)
     return Gradients(dq, _summed_over_groups(dk, k), _summed_over_groups(dv, v), dbias, dsink)
 
 
@@ -57,7 +66,11 @@ def _plan(direction: str, place: torch.device, tensors: tuple[Any, ...], options
         return None
 
     def loaded(backend: str) -> Plan:
-        plan = planned_on(backend, direction, Plan(device), tensors, options, *flags)
+        is_training = direction == "forward" and flags[0]
+        ahead = (
+            functools.partial(compile_backward, backend, device, tensors, options, flags[1]) if is_training else None
+        )
+        plan = planned_on(backend, direction, Plan(device, ahead), tensors, options, *flags)
         plan.load()
         return plan
 
@@ -80,6 +93,15 @@ def planned_on(
     return plan.returns(fill(plan, Operands._make(buffers[:_OPERANDS]), options, *incoming, *flags))
 
 
+def compile_backward(backend: str, device: Device, tensors: tuple[Any, ...], options: Options, tf32: bool) -> None:
+    """For the likeliest pass: one that is given a contiguous gradient of the output, and none of the LSE."""
+    operands = Operands._make(_buffers(Plan(device), tensors))
+    lse, stats = (dense(shape, operands.lse_dtype) for shape in (operands.lse_shape, (2, *operands.lse_shape)))
+    out = dense(operands.out_shape, operands.out_dtype)
+    incoming = Incoming(dout=out, dlse=None, out=out, lse=lse, stats=stats)
+    planned_on(backend, "backward", Plan(device), (*tensors, *incoming), options, False, tf32).compile()
+
+
 @functools.cache
 def _warn_of_fallback() -> None:
     warnings.warn(
@@ -98,7 +120,7 @@ def _buffers(plan: Plan, descriptions: Sequence[Any]) -> list[Any]:
     return [description and plan.input(description) for description in descriptions]
 
 
-def _has_dense_rows(tensor: Tensor) -> bool:
+def has_dense_rows(tensor: Tensor) -> bool:
     if tensor.is_contiguous():
         return not tensor.data_ptr() & 15
     return is_mappable(Plan(device_of(tensor.device)).input(describe(tensor)))

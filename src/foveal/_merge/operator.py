@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._runtime import Operator, device_of, is_intercepted, triton_objections
-from .._runtime.operator import _PLAIN_TENSORS
+from .._runtime import Operator, device_of, needs_dispatcher, triton_objections
 from . import portable
 from .layout import lse_shape_of
 
@@ -17,18 +16,12 @@ from .layout import lse_shape_of
 def merged(outs: list[Tensor], lses: list[Tensor], *options: Any) -> tuple[Tensor, Tensor]:
     """`options` are `outs_stacked`, `lses_stacked` and `out_dtype`."""
     tensors = outs + lses
-    if _needs_dispatcher(tensors):
+    if needs_dispatcher(tensors):
         return _forward.op(outs, lses, *options)
     # In forward mode the function refuses the tangents, which the kernels would drop.
     if forward_ad._current_level >= 0 or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)):
         return FovealMerge.apply(len(outs), options, *tensors)
     return _run_forward(outs, lses, *options)
-
-
-def _needs_dispatcher(tensors: list[Tensor]) -> bool:
-    if torch.compiler.is_compiling() or is_intercepted() or tensors[0].is_meta:
-        return True
-    return any(type(tensor) not in _PLAIN_TENSORS for tensor in tensors)
 
 
 @functools.cache
@@ -81,7 +74,7 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[
     if dout is None:
         dout = outs[0].new_zeros(outs[0].shape[ctx.outs_stacked :], dtype=ctx.out_dtype)
     # With gradients enabled a second derivative may follow, and the operator is there to refuse it.
-    seen = torch.is_grad_enabled() or _needs_dispatcher([dout, *saved] if dlse is None else [dout, dlse, *saved])
+    seen = torch.is_grad_enabled() or needs_dispatcher([dout, *saved] if dlse is None else [dout, dlse, *saved])
     douts, dlses = (_backward.op if seen else _run_backward)(dout, dlse, outs, lses, ctx.outs_stacked, ctx.lses_stacked)
     return (
         [douts] if ctx.outs_stacked else list(douts.unbind()),

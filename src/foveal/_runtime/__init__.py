@@ -3,9 +3,9 @@
 Nothing here imports Triton until a kernel is launched.
 """
 
-from .arguments import Buffer, Multiple, Stride, TensorMap, Wide, cdiv, describe, next_power_of_2
+from .arguments import Buffer, Multiple, Stride, TensorMap, Wide, cdiv, dense, describe, next_power_of_2
 from .device import Device, device_of, triton_objections, triton_version
-from .operator import Operator, autocast_inputs, is_intercepted, recogniser, tf32_allowed
+from .operator import Operator, autocast_inputs, is_transformed, needs_dispatcher, recogniser, tf32_allowed
 from .plan import PLANS_KEPT, KernelCompileError, KernelTooLargeError, Plan, planned
 
 __all__ = [
@@ -22,9 +22,11 @@ __all__ = [
     "Wide",
     "autocast_inputs",
     "cdiv",
+    "dense",
     "describe",
     "device_of",
-    "is_intercepted",
+    "is_transformed",
+    "needs_dispatcher",
     "next_power_of_2",
     "planned",
     "recogniser",

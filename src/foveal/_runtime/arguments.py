@@ -45,6 +45,11 @@ def describe(tensor: torch.Tensor) -> Description:
     return tensor.shape, tensor.stride(), tensor.dtype, not tensor.data_ptr() & 15
 
 
+def dense(shape: tuple[int, ...], dtype: torch.dtype) -> Description:
+    """The description of a new tensor."""
+    return shape, contiguous_strides(shape), dtype, True
+
+
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
 

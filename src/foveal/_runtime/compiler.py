@@ -1,43 +1,115 @@
-"""Compile a launch. Triton's own binder is bypassed: it would specialise on every length inside a tuple."""
+"""Compile launches. A compilation takes seconds, mostly outside Python, so several run side by side."""
 
-import dataclasses
-import math
-from typing import Any, NamedTuple
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-import torch
 import triton
-import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from .arguments import Buffer, Multiple, Stride, TensorMap, Wide
-from .device import Device, triton_version
-from .plan import KernelCompileError, KernelTooLargeError, Launch, rebuilt
+from .assembler import assembler_for
+from .device import Device
+from .plan import KernelCompileError, KernelTooLargeError, Launch
+from .signature import Path, Signature, as_constant, signature_of
 
 Binary = Any  # Triton's CompiledKernel
-Path = tuple[int, ...]
+Task = Callable[[], object]
 
-ELEMENT_TYPES = {
-    torch.bool: "u1",
-    torch.uint8: "u8",
-    torch.int8: "i8",
-    torch.int16: "i16",
-    torch.int32: "i32",
-    torch.int64: "i64",
-    torch.float8_e4m3fn: "fp8e4nv",
-    torch.float16: "fp16",
-    torch.bfloat16: "bf16",
-    torch.float32: "fp32",
-    torch.float64: "fp64",
-}
-
-_binaries: dict[Any, Binary] = {}
+_entries: dict[Any, "_Entry"] = {}
+# Python runs one front end at a time in any case. In turns, the first kernel gets to its native stages sooner.
+_front_end = threading.Lock()
 
 
-class Signature(NamedTuple):
-    types: tuple[Any, ...]  # nested as the arguments are
-    constants: tuple[tuple[Path, Any], ...]
-    divisors: tuple[tuple[Path, int], ...]
+class _Entry:
+    """A kernel that is compiled once, by the first thread to ask."""
+
+    def __init__(self, launch: Launch, signature: Signature, device: Device) -> None:
+        self.binary: Binary = None
+        self._compile = functools.partial(_compile, launch.kernel, signature, launch.options, device)
+        self._lock = threading.Lock()
+
+    def compiled(self) -> Binary:
+        with self._lock:
+            self.binary = self.binary or self._compile()
+        return self.binary
+
+
+def compilations() -> int:
+    """How many distinct kernels this process has asked for."""
+    return len(_entries)
+
+
+def compile_launches(launches: Sequence[Launch], device: Device, meanwhile: Task | None = None) -> list[Binary]:
+    """`meanwhile` is run, on another thread, only if there is something to wait for."""
+    entries = [_entry_of(launch, device) for launch in launches]
+    tasks: list[Task] = [entry.compiled for entry in entries if entry.binary is None]
+    with _ahead([*tasks[1:], meanwhile] if tasks and meanwhile else tasks[1:]):
+        return [_fitting(entry.compiled(), device) for entry in entries]
+
+
+def _entry_of(launch: Launch, device: Device) -> _Entry:
+    signature = signature_of(launch)[0]
+    key = (launch.kernel.fn, device, signature, tuple(launch.options.items()))
+    return _entries.get(key) or _entries.setdefault(key, _Entry(launch, signature, device))
+
+
+@contextlib.contextmanager
+def _ahead(tasks: Sequence[Task]) -> Iterator[None]:
+    """Do work that someone will ask for later. If it fails here, it is done again then, and raises there."""
+
+    def attempt(task: Task) -> None:
+        with contextlib.suppress(Exception):
+            task()
+
+    threads = []
+    with contextlib.suppress(RuntimeError):  # no thread can start once Python has begun to shut down
+        for task in tasks:
+            thread = threading.Thread(target=attempt, args=(task,), name="foveal-compiler")
+            thread.start()
+            threads.append(thread)
+    try:
+        yield
+    finally:
+        for thread in threads:
+            thread.join()
+
+
+def _fitting(binary: Binary, device: Device) -> Binary:
+    if binary.metadata.shared > device.shared_memory:
+        raise KernelTooLargeError(
+            f"{binary.name} needs {binary.metadata.shared} bytes of shared memory, "
+            f"and {device.name} has {device.shared_memory}"
+        )
+    return binary
+
+
+def _compile(kernel: Any, signature: Signature, options: dict[str, Any], device: Device) -> Binary:
+    options = {"enable_fp_fusion": True, **options}
+    target = GPUTarget("cuda", device.capability, 32)
+    try:
+        source = _source_of(kernel, signature)
+        with assembler_for(device.capability, options.pop("unpipelined", False)) as more, _in_turn(source):
+            return triton.compile(source, target=target, options=options | more)
+    except Exception as error:
+        raise KernelCompileError(f"Triton {triton.__version__} could not compile {kernel.__name__}") from error
+
+
+@contextlib.contextmanager
+def _in_turn(source: ASTSource) -> Iterator[None]:
+    """Hold the front end until the source has become IR."""
+    make_ir = source.make_ir
+    with contextlib.ExitStack() as turn:
+
+        def make_ir_and_leave(*args: Any) -> Any:
+            with turn:
+                return make_ir(*args)
+
+        source.make_ir = make_ir_and_leave
+        turn.enter_context(_front_end)
+        yield
 
 
 class _Constants(dict[Path, Any]):
@@ -50,105 +122,16 @@ class _Constants(dict[Path, Any]):
         return len(path) == 1 and super().__contains__(path)
 
 
-def compilations() -> int:
-    """How many distinct kernels this process has asked for."""
-    return len(_binaries)
-
-
-def as_constant(value: Any) -> Any:
-    """Wrap the fields of a frozen dataclass, because Triton takes no bare int in a shape."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.replace(value, **{name: _wrapped(field) for name, field in vars(value).items()})
-    return value
-
-
-def _wrapped(field: Any) -> Any:
-    return (
-        tl.tuple([_wrapped(item) for item in field]) if isinstance(field, tuple) else tl.constexpr(as_constant(field))
+def _source_of(kernel: Any, signature: Signature) -> ASTSource:
+    if kernel.is_gluon():
+        from .gluon import GluonASTSource as Source
+    else:
+        Source = ASTSource
+    source = Source(
+        kernel,
+        dict(zip(kernel.arg_names, signature.types, strict=True)),
+        {path: as_constant(value) for path, value in signature.constants},
+        {path: [["tt.divisibility", divisor]] for path, divisor in signature.divisors},
     )
-
-
-def signature_of(launch: Launch) -> tuple[Signature, list[tuple[str, Any]]]:
-    """What to compile for, and the (type, value) of each argument that remains to be passed at run time."""
-    constants: list[tuple[Path, Any]] = []
-    divisors: list[tuple[Path, int]] = []
-    passed: list[tuple[str, Any]] = []
-
-    def visit(value: Any, path: Path, constant: bool = False) -> Any:
-        if constant or value is None or isinstance(value, bool) or (isinstance(value, Stride) and value == 1):
-            constants.append((path, int(value) if isinstance(value, (Stride, Multiple, Wide)) else value))
-            return "constexpr"
-        if isinstance(value, tuple):
-            return rebuilt(value, [visit(item, (*path, i)) for i, item in enumerate(value)])
-        if isinstance(value, Buffer) and value.aligned:
-            divisors.append((path, 16))
-        elif isinstance(value, (Stride, Multiple)) and value % 4 == 0:
-            divisors.append((path, math.gcd(value, 16)))
-        passed.append((_type_name(value), value))
-        return passed[-1][0]
-
-    parameters = zip(launch.kernel.params, launch.arguments.values(), strict=True)
-    types = tuple(visit(value, (i,), parameter.is_constexpr) for i, (parameter, value) in enumerate(parameters))
-    return Signature(types, tuple(constants), tuple(divisors)), passed
-
-
-def _type_name(value: Any) -> str:
-    if isinstance(value, Buffer):
-        return "*" + ELEMENT_TYPES[value.dtype]
-    if isinstance(value, TensorMap):
-        from .gluon import descriptor_type
-
-        return descriptor_type(value.buffer.dtype, value.tile, value.swizzle)
-    if isinstance(value, float):
-        return "fp32"
-    if isinstance(value, int):
-        return "i64" if isinstance(value, (Stride, Wide)) or not -(2**31) <= value < 2**31 else "i32"
-    raise TypeError(f"a kernel cannot be passed {value!r} at run time")
-
-
-def compile_launch(launch: Launch, device: Device, signature: Signature | None = None) -> Binary:
-    signature = signature or signature_of(launch)[0]
-    key = (launch.kernel.fn, device, signature, tuple(launch.options.items()))
-    if key not in _binaries:
-        _binaries[key] = _compile(launch, device, signature)
-    binary = _binaries[key]
-    if binary.metadata.shared > device.shared_memory:
-        raise KernelTooLargeError(
-            f"{binary.name} needs {binary.metadata.shared} bytes of shared memory, "
-            f"and {device.name} has {device.shared_memory}"
-        )
-    return binary
-
-
-def _compile(launch: Launch, device: Device, signature: Signature) -> Binary:
-    kernel = launch.kernel
-    try:
-        if kernel.is_gluon():
-            from .gluon import GluonASTSource as Source
-        else:
-            Source = ASTSource
-        source = Source(
-            kernel,
-            dict(zip(kernel.arg_names, signature.types, strict=True)),
-            {path: as_constant(value) for path, value in signature.constants},
-            {path: [["tt.divisibility", divisor]] for path, divisor in signature.divisors},
-        )
-        source.constants = _Constants(source.constants)
-        options = {"enable_fp_fusion": True, **launch.options}
-        target = GPUTarget("cuda", device.capability, 32)
-        if options.pop("unpipelined", False) and device.capability == 90 and triton_version() in ((3, 6), (3, 7)):
-            return _compile_with_later_ptxas(source, target, options)
-        return triton.compile(source, target=target, options=options)
-    except Exception as error:
-        raise KernelCompileError(f"Triton {triton.__version__} could not compile {kernel.__name__}") from error
-
-
-def _compile_with_later_ptxas(source: ASTSource, target: GPUTarget, options: dict[str, Any]) -> Binary:
-    """Where a loop's products are not pipelined, their operands take turns in one place in shared memory.
-
-    If they differ in swizzling, ptxas 12.8 can use a descriptor before it has worked it out. Triton ships 12.9 too.
-    """
-    triton.compiler.make_backend(target).hash()  # which is cached, and must name the usual ptxas
-    with triton.knobs.nvidia.scope():
-        triton.knobs.nvidia.ptxas = triton.knobs.nvidia.ptxas_blackwell.path
-        return triton.compile(source, target=target, options=options | {"ptx_version": 87})
+    source.constants = _Constants(source.constants)
+    return source

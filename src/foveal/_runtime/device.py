@@ -3,7 +3,6 @@
 import functools
 import importlib
 import os
-import shutil
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,6 +67,4 @@ def triton_objections(device: Device) -> tuple[str, ...]:
         return ()
     if device.capability < 80:
         return (f"needs an NVIDIA GPU of compute capability 8.0 or later, not {device.name}",)
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return ("needs a C compiler, with which Triton builds its launcher: install gcc or clang, or set CC",)
     return ()

@@ -1,13 +1,11 @@
 """The Gluon names that are private, missing or renamed in some Triton from 3.6 to 3.9."""
 
 import functools
-import inspect
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from triton._C.libtriton import ir
-from triton.backends.nvidia.driver import make_tensordesc_arg
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language._core import builtin
@@ -15,13 +13,10 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.runtime.jit import mangle_type
 
-from .arguments import TensorMap
-
 __all__ = [
     "REGISTERS",
     "GluonASTSource",
     "descriptor_type",
-    "encode_tensor_map",
     "specialise",
     "tma_add",
     "tma_load",
@@ -71,8 +66,6 @@ tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 warpgroup_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 tma_add = getattr(tma, "async_atomic_add", _tma_add)
 
-_UNUSED_ARGUMENTS = (None,) * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)
-
 
 @functools.cache
 def descriptor_type(dtype: torch.dtype, tile: tuple[int, ...], swizzle: int) -> str:
@@ -80,11 +73,3 @@ def descriptor_type(dtype: torch.dtype, tile: tuple[int, ...], swizzle: int) -> 
     layout = gl.NVMMASharedLayout(swizzle, 8 * dtype.itemsize, rank=len(tile))
     base = SimpleNamespace(data_ptr=lambda: 0, dtype=dtype)
     return mangle_type(TensorDescriptor(base, list(tile), [16] * (len(tile) - 1) + [1], list(tile), layout))
-
-
-def encode_tensor_map(address: int, view: TensorMap, metadata: dict[str, Any]) -> Any:
-    base = SimpleNamespace(data_ptr=lambda: address)
-    descriptor = SimpleNamespace(
-        base=base, shape=view.shape, strides=view.strides, padding="zero", round_f32_to_tf32=False
-    )
-    return make_tensordesc_arg(descriptor, metadata, *_UNUSED_ARGUMENTS)[0]

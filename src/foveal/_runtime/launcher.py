@@ -1,87 +1,69 @@
 """Launch a compiled kernel from raw addresses, or run it in Triton's interpreter."""
 
 import functools
-from collections.abc import Callable
-from types import SimpleNamespace
+import threading
+from ctypes import c_float, c_int32, c_int64, c_uint64
 from typing import Any
 
 import torch
 import triton
 
+from . import driver
 from .arguments import Buffer, TensorMap
-from .compiler import Binary, as_constant, compile_launch, signature_of
-from .device import Device, triton_version
-from .plan import Launch, rebuilt
+from .compiler import Binary
+from .plan import KernelCompileError, Launch, rebuilt
+from .signature import as_constant, signature_of
 
-TENSOR_MAPS_KEPT = 64  # for each argument of each plan; the caching allocator hands out few distinct addresses
+SCALARS = {"i32": c_int32, "i64": c_int64, "fp32": c_float}
+SCRATCH_POINTERS = 2  # Triton ends every kernel's parameters with them
 
 
 class Launcher:
-    """One launch, with its flat argument list ready but for the addresses."""
+    """One launch, with its parameters ready but for the addresses."""
 
-    def __init__(self, launch: Launch, device: Device) -> None:
-        signature, passed = signature_of(launch)
-        binary = compile_launch(launch, device, signature)
-        self._pointers: list[tuple[int, int, int]] = []  # position, slot, bytes from the tensor's start
-        self._maps: list[tuple[int, int, Callable[[int], Any]]] = []
-        self._arguments: list[Any] = []
-        types: list[str] = []
-        layouts = iter(binary.metadata.tensordesc_meta or ())
-        for kind, value in passed:
-            position = len(self._arguments)
-            if isinstance(value, TensorMap):
-                self._maps.append((position, value.buffer.slot, _encoder(value, next(layouts))))
-                self._arguments += [None, *value.shape, *value.strides]
-                types += ["nvTmaDesc", *["i32"] * len(value.shape), *["i64"] * len(value.shape)]
-                continue
-            if isinstance(value, Buffer):
-                self._pointers.append((position, value.slot, value.offset * value.dtype.itemsize))
-            self._arguments.append(value)
-            types.append("*i8" if isinstance(value, Buffer) else kind)
-        self._grid = launch.grid
-        self._run, self._preamble = _load(binary, tuple(types))
-        self._last: tuple[tuple[int, ...], tuple[Any, ...]] = (), ()
+    def __init__(self, launch: Launch, binary: Binary, gpu: int) -> None:
+        metadata = binary.metadata
+        if metadata.global_scratch_size or metadata.profile_scratch_size:
+            raise KernelCompileError(f"{binary.name} wants scratch memory: turn off Triton's instrumentation")
+        driver.ensure_context(gpu)
+        parameters, self._pointers = parameters_of(launch, binary)
+        self._call = driver.Call(
+            _load(binary, gpu), launch.grid, 32 * metadata.num_warps, metadata.launch_pdl, parameters
+        )
+        self._lock = threading.Lock()
 
-    def __call__(self, addresses: tuple[int, ...], stream: int) -> None:
-        seen, arguments = self._last
-        if addresses != seen:
-            self._last = _, arguments = addresses, self._arguments_at(addresses)
-        self._run(*self._grid, stream, *arguments)
+    def __call__(self, addresses: list[int], stream: int) -> None:
+        with self._lock:
+            for parameter, slot, offset in self._pointers:
+                parameter.value = addresses[slot] + offset
+            self._call.launch(stream)
 
-    def _arguments_at(self, addresses: tuple[int, ...]) -> tuple[Any, ...]:
-        arguments = self._arguments.copy()
-        for position, slot, offset in self._pointers:
-            arguments[position] = addresses[slot] + offset
-        for position, slot, encode in self._maps:
-            arguments[position] = encode(addresses[slot])
-        return (*self._preamble, *arguments)
+
+def parameters_of(launch: Launch, binary: Binary) -> tuple[list[Any], list[tuple[c_uint64, int, int]]]:
+    """All of them, and each that holds an address, with its tensor's slot and its bytes from that tensor's start."""
+    parameters: list[Any] = []
+    pointers = []
+    layouts = iter(binary.metadata.tensordesc_meta or ())
+    for kind, value in signature_of(launch)[1]:
+        if isinstance(value, TensorMap):
+            buffer, layout = value.buffer, next(layouts)
+            address = driver.tensor_map(
+                buffer.dtype, value.shape, value.strides, layout["block_size"], layout["swizzle"]
+            )
+            parameters += [address, *map(c_int32, value.shape), *map(c_int64, value.strides)]
+        elif isinstance(value, Buffer):
+            buffer, address = value, c_uint64()
+            parameters.append(address)
+        else:
+            parameters.append(SCALARS[kind](value))
+            continue
+        pointers.append((address, buffer.slot, buffer.offset * buffer.dtype.itemsize))
+    return parameters + [c_uint64()] * SCRATCH_POINTERS, pointers
 
 
 @functools.cache
-def _load(binary: Binary, types: tuple[str, ...]) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """Triton's launcher, built for the flat signature so that it has nothing to unpack on each call."""
-    driver = triton.runtime.driver.active
-    source = SimpleNamespace(signature=dict(enumerate(types)), constants={})
-    run = driver.launcher_cls(source, binary.metadata._replace(tensordesc_meta=None))
-    device = torch.cuda.current_device()
-    function = driver.utils.load_binary(binary.name, binary.kernel, binary.metadata.shared, device)[1]
-    if triton_version() == (3, 6) and not (run.global_scratch_size or run.profile_scratch_size):
-        flags = (run.launch_cooperative_grid, run.launch_pdl, None, None)  # all that its Python wrapper would add
-        return run.launch, (function, *flags, binary.packed_metadata, None, None, None)
-    return run, (function, binary.packed_metadata, None, None, None)
-
-
-def _encoder(view: TensorMap, layout: dict[str, Any]) -> Callable[[int], Any]:
-    from .gluon import encode_tensor_map
-
-    shift = view.buffer.offset * view.buffer.dtype.itemsize
-
-    @functools.lru_cache(TENSOR_MAPS_KEPT)
-    def encode(address: int) -> Any:
-        torch.cuda.set_device(torch.cuda.current_device())  # the driver wants a context, which a new thread lacks
-        return encode_tensor_map(address + shift, view, layout)
-
-    return encode
+def _load(binary: Binary, gpu: int) -> driver.Kernel:
+    return driver.Kernel(binary.kernel, binary.name, binary.metadata.shared, gpu)
 
 
 def interpret(launch: Launch, tensors: list[torch.Tensor]) -> None:

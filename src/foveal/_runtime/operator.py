@@ -1,7 +1,7 @@
 """Operators that PyTorch's tracers can see, and that plain eager calls reach without the dispatcher."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -42,7 +42,7 @@ class Operator:
             self._differentiable = _autograd_function(name, run, save, backward).apply
 
     def __call__(self, *args: Any) -> Any:
-        if torch.compiler.is_compiling() or is_intercepted() or args[0].is_meta:
+        if torch.compiler.is_compiling() or _is_intercepted() or args[0].is_meta:
             return self.op(*args)
         if forward_ad._current_level >= 0:
             _refuse_tangents(args)
@@ -57,11 +57,23 @@ class Operator:
         return self.run(*args)
 
 
-def is_intercepted() -> bool:
+def _is_intercepted() -> bool:
     """Whether something wants to see each operator: a dispatch mode, a functorch transform or the JIT tracer."""
     return bool(
         torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
     )
+
+
+def is_transformed() -> bool:
+    """Whether the compiler or forward-mode differentiation is at work, which a `recogniser` cannot see."""
+    return torch.compiler.is_compiling() or forward_ad._current_level >= 0
+
+
+def needs_dispatcher(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether a call must go through its custom op. `Operator` asks this of its own arguments, in line for speed."""
+    if torch.compiler.is_compiling() or _is_intercepted() or tensors[0].is_meta:
+        return True
+    return any(type(tensor) not in _PLAIN_TENSORS for tensor in tensors)
 
 
 def recogniser(*tensors: torch.Tensor) -> Callable[..., bool] | None:
@@ -70,10 +82,16 @@ def recogniser(*tensors: torch.Tensor) -> Callable[..., bool] | None:
     It is the compiler's guard, which compares types, dtypes, devices, sizes, strides, `requires_grad`, and the modes in
     force, such as autocast.
     """
-    if torch.compiler.is_compiling() or is_intercepted() or torch._C._is_any_autocast_enabled():
+    if needs_dispatcher(tensors) or any(t.data_ptr() & 15 for t in tensors):
         return None
-    if any(type(t) is not torch.Tensor or t.is_meta or t.data_ptr() & 15 for t in tensors):
-        return None
+    matches, kind = _guard(tensors), tensors[0].device.type
+    if not torch._C._is_any_autocast_enabled() or not torch.is_autocast_enabled(kind):
+        return matches
+    dtype = torch.get_autocast_dtype(kind)
+    return lambda *others: matches(*others) and torch.get_autocast_dtype(kind) is dtype
+
+
+def _guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     guards: Any = torch._C._dynamo.guards
     guard = functools.partial(guards.TensorGuards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     if len(set(map(id, tensors))) == len(tensors):

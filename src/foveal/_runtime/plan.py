@@ -34,7 +34,7 @@ class Launch(NamedTuple):
     kernel: Any
     grid: tuple[int, int, int]
     arguments: dict[str, Any]  # in the order of the kernel's parameters
-    options: dict[str, Any]  # num_warps and the like, and `unpipelined`: see compiler.py
+    options: dict[str, Any]  # num_warps and the like, and `unpipelined`: see assembler.py
 
 
 class Allocation(NamedTuple):
@@ -44,13 +44,15 @@ class Allocation(NamedTuple):
 
 
 class Plan:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, meanwhile: Callable[[], object] | None = None) -> None:
+        """`meanwhile` may compile what will be needed next, while this plan waits for its own kernels."""
         self.device = device
+        self._meanwhile = meanwhile
         self.launches: list[Launch] = []
         self._inputs = 0
         self._allocations: list[Allocation] = []
         self._results: Any = None
-        self._launchers: list[Callable[[tuple[int, ...], int], None]] | None = None
+        self._launchers: list[Callable[[list[int], int], None]] | None = None
 
     def input(self, description: Description) -> Buffer:
         """Stand in for the next tensor that a run is given. Inputs come before allocations."""
@@ -78,9 +80,9 @@ class Plan:
 
     def compile(self, first: int = 0) -> list["Binary"]:
         """Compile every kernel. This needs no GPU."""
-        from .compiler import compile_launch
+        from .compiler import compile_launches
 
-        return [compile_launch(launch, self.device) for launch in self.launches[first:]]
+        return compile_launches(self.launches[first:], self.device, self._meanwhile)
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
@@ -99,8 +101,9 @@ class Plan:
         if self._launchers is None and not self.device.interpreted:
             from .launcher import Launcher
 
+            compiled = zip(self.launches, self.compile(), strict=True)
             with torch.cuda.device(self.device.place):
-                self._launchers = [Launcher(launch, self.device) for launch in self.launches]
+                self._launchers = [Launcher(launch, binary, self.device.place.index) for launch, binary in compiled]
 
     def run(self, inputs: Sequence[torch.Tensor]) -> Any:
         if self.device.interpreted:
@@ -130,7 +133,7 @@ class Plan:
         # Inductor's allocator takes a third of the time, but does not fill new memory as determinism asks.
         fills = torch._C._get_deterministic_algorithms()
         tensors = self._with_allocations(inputs, self._empty_strided if fills else _GUARDS._empty_strided_cuda)
-        addresses = tuple([tensor.data_ptr() for tensor in tensors])
+        addresses = [tensor.data_ptr() for tensor in tensors]
         stream = torch._C._cuda_getCurrentRawStream(self.device.place.index)
         for launcher in self._launchers or ():
             launcher(addresses, stream)

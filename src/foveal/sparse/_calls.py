@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from .._runtime import describe, device_of, planned, recogniser, tf32_allowed
+from .._runtime import describe, device_of, is_transformed, planned, recogniser, tf32_allowed
 from ._pattern import Pattern
 from ._structure import Structure
 
@@ -36,7 +35,7 @@ def remembered(operands: int) -> Callable[[Callable[..., Choice]], Callable[...,
 
 def repeat(name: str, pattern: Any, tensors: tuple[Any, ...], *options: Hashable) -> Tensor | None:
     """The result, if a call just like this one was noted, and so may skip the checks."""
-    if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+    if is_transformed():
         return None
     try:
         matches, run, schedule = pattern._structure.calls[_quick_key(name, tensors, options)]
