@@ -81,6 +81,11 @@ COVERING = (
     Variant("cover7", BF16, 8, "padded", "window sink_tokens chunk bias sink_logits dropout deterministic",
             bias_axes="bqk", group=1),
 )
+RESHAPED = (  # for each of which the Hopper kernels take a shape of their own
+    Variant("dropout128", BF16, 128, "dense", "causal dropout"),
+    Variant("capped64x128", FP16, 64, "padded", "causal softcap", v_dim=128),
+    Variant("bias160", BF16, 160, "dense", "window sink_tokens bias", aligned=True),
+)
 WIDE = (
     Variant("fp32", FP32, 64, "dense", "mask bias softcap sink_logits dropout", bias_axes="bhqk"),
     Variant("fp32ragged", FP32, 32, "packed", "causal window sink_tokens chunk alibi deterministic", v_dim=16),
@@ -95,7 +100,7 @@ FORWARD_ONLY = (
     Variant("pages5", BF16, 96, "paged_packed", "causal chunk bias", bias_axes="hk", page_size=5),
 )
 # fmt: on
-VARIANTS = (*PLAIN, *COVERING, *WIDE, *FORWARD_ONLY)
+VARIANTS = (*PLAIN, *COVERING, *RESHAPED, *WIDE, *FORWARD_ONLY)
 
 
 class Size(NamedTuple):

@@ -41,3 +41,10 @@ def test_a_tensor_map_finds_each_row(axes):
     assert corner[3] + 1 == piece.shape[3]
     offset = sum(at * stride for at, stride in zip(corner, piece.strides, strict=True)) % 2**64
     assert offset == q[batch, start + row, head].storage_offset()
+
+
+@pytest.mark.parametrize(("sequences", "adds_dq"), [(4, True), (4000, False)])
+def test_many_short_sequences_do_not_pad_a_sum_of_dq(sequences, adds_dq):
+    tokens, layout = meta(16384, 8, 128), foveal.Packed(integers(sequences + 1), max_seqlen_q=8192)
+    plan = dict(plans_of("hopper", CARDS[90], tokens, tokens, tokens, sequences=layout))["backward"]
+    assert any(launch.kernel.__name__ == "round_query_gradient" for launch in plan.launches) == adds_dq

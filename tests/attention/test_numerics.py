@@ -8,7 +8,7 @@ import torch
 import foveal
 from foveal.testing import assert_accurate, reference_attention
 
-from .targets import CPU, EVERY, INTERPRETER, TORCH, TRITON, on, poisoned_allocations, with_gradients
+from .targets import CPU, EVERY, INTERPRETER, KERNELS, TORCH, TRITON, on, poisoned_allocations, with_gradients
 
 
 def assert_zero(*tensors):
@@ -76,9 +76,10 @@ def test_causal_with_any_scale(target, scale):
 
 
 @on(*EVERY)
-def test_large_scores_have_right_gradients(target):
+@pytest.mark.parametrize(("keys", "dim"), [(64, 64), (64, 128), (1100, 128)])
+def test_large_scores_have_right_gradients(target, keys, dim):
     """Scores of several thousand, exact in every dtype, so that plain PyTorch's error excuses nothing."""
-    q, k, v = target.qkv(1, 40, 64, 1)
+    q, k, v = target.qkv(1, 40, keys, 1, dim)
     q, k = q.round(), k.round()
     q[..., 0], k[..., 0] = 512, 512
     out, dq, dk, dv = with_gradients(target.attention, q, k, v)
@@ -87,6 +88,16 @@ def test_large_scores_have_right_gradients(target):
     plain = with_gradients(reference_attention, q, k, v, precision=q.dtype)
     for name, *results in zip(("out", "dq", "dk", "dv"), (out, dq, dk, dv), exact, plain, strict=True):
         assert_accurate(*(t[..., 1:] for t in results), name=name)
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize("blind", [slice(0, None, 2), slice(1, None, 2)], ids=["first", "last"])
+def test_one_head_of_each_group_sees_nothing(target, blind):
+    """With so many blocks that each sums dK and dV over a whole group."""
+    q, k, v = target.qkv(10, 144, 272, 20, 128, kv_heads=10)
+    mask = torch.rand(20, 144, 272, device=target.device) < 0.8
+    mask[blind] = False
+    target.check(q, k, v, mask=mask)
 
 
 @on(*EVERY)

@@ -8,7 +8,7 @@ import torch
 import foveal
 from foveal.testing import packed_inputs, paged_cache, random_padding_mask, reference_attention
 
-from .targets import CPU, EVERY, INTERPRETER, TORCH, TRITON, on, poisoned_allocations, with_gradients
+from .targets import CPU, EVERY, INTERPRETER, KERNELS, TORCH, TRITON, on, poisoned_allocations, with_gradients
 
 PAGED = (CPU, INTERPRETER, TORCH, TRITON)
 
@@ -71,6 +71,20 @@ def test_nan_in_one_sequence_stays_there(target):
         tensor[30:37] = math.nan
     for found, expected in zip(with_gradients(target.attention, q, k, v, **options), clean, strict=True):
         assert torch.equal(found[:30], expected[:30]) and torch.equal(found[37:], expected[37:])
+
+
+@on(*KERNELS)
+def test_nan_between_long_sequences_stays_there(target):
+    """Here dQ is summed across blocks, in an order that varies."""
+    lengths = [3300, 7, 3400]
+    q, k, v, offsets, _ = packed_inputs(lengths, lengths, 2, 128, dtype=target.half, device=target.device)
+    options = {"sequences": foveal.Packed(offsets), "causal": True, "dout": torch.randn_like(q)}
+    clean = with_gradients(target.attention, q, k, v, **options)
+    for tensor in q, k, v, options["dout"]:
+        tensor[3300:3307] = math.nan
+    for found, expected in zip(with_gradients(target.attention, q, k, v, **options), clean, strict=True):
+        found[3300:3307] = expected[3300:3307]
+        torch.testing.assert_close(found, expected)
 
 
 @on(*EVERY)

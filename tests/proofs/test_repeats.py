@@ -10,13 +10,22 @@ from ..attention.targets import FULL, HOPPER, on, with_gradients
 
 REPEATS = 10_000 if FULL else 100
 PATIENCE = 120  # seconds
-NAMES = ("plain64", "causal128", "causal192x128", "causal256", "cover0")
-SIZE = Size(385, 641, 300, 65, 129, 384, batch=2, heads=20)
+SHORT = Size(385, 641, 300, 65, 129, 384, batch=2, heads=20)
+LONG = SHORT._replace(keys=2177)  # for three warpgroups, and a backward pass in one launch
+SIZES = {
+    "plain64": SHORT,
+    "causal64": LONG,
+    "plain128": LONG,
+    "causal128": SHORT,
+    "causal192x128": SHORT,
+    "causal256": SHORT,
+    "cover0": SHORT,
+}
 
 
 def repeated_step(target, variant, stream):
     """A graph of both passes, and the largest change, so far, of the output and of each gradient."""
-    q, k, v, options = build(variant, SIZE, target.device)
+    q, k, v, options = build(variant, SIZES[variant.name], target.device)
     options.pop("dropout_p", None)
     options["dout"] = torch.randn(*q.shape[:-1], v.shape[-1], dtype=q.dtype, device=q.device)
     first = with_gradients(target.attention, q, k, v, **options)
@@ -30,7 +39,7 @@ def repeated_step(target, variant, stream):
 
 
 @on(HOPPER)
-@pytest.mark.parametrize("variant", [v for v in VARIANTS if v.name in NAMES], ids=lambda variant: variant.name)
+@pytest.mark.parametrize("variant", [v for v in VARIANTS if v.name in SIZES], ids=lambda variant: variant.name)
 def test_repeats_on_two_streams(target, variant):
     streams = [torch.cuda.Stream() for _ in range(2)]
     steps = [repeated_step(target, variant, stream) for stream in streams]

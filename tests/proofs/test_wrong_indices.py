@@ -13,7 +13,7 @@ import torch
 
 import foveal
 
-from ..attention.cases import VARIANTS, build, sizes_of
+from ..attention.cases import LONG_ALIGNED, LONG_ODD, VARIANTS, build, sizes_of
 from ..attention.targets import CPU, FULL, HOPPER, TRITON, on, same_bits, with_gradients
 
 TRIES = 8 if FULL else 2
@@ -34,8 +34,8 @@ def _cases():
 
 @pytest.mark.parametrize(("target", "variant"), list(_cases()))
 def test_attention(target, variant):
-    rng, sizes = random.Random(0), sizes_of(variant)
-    for size in (sizes[0],) if target == HOPPER else (sizes[0], sizes[-1]):
+    rng, sizes, longest = random.Random(0), sizes_of(variant), LONG_ALIGNED if variant.aligned else LONG_ODD
+    for size in (sizes[0], longest if target == HOPPER else sizes[-1]):
         *inputs, options = build(variant, size, target.device)
         inputs = [t.float().nan_to_num(0).to(t.dtype) for t in inputs]
         before, right = [t.clone() for t in inputs], options.pop("sequences")

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from triton._C.libtriton import ir
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language._core import builtin
@@ -18,8 +17,8 @@ __all__ = [
     "GluonASTSource",
     "descriptor_type",
     "specialise",
-    "tma_add",
     "tma_load",
+    "tma_store",
     "warpgroup_barrier",
 ]
 
@@ -54,17 +53,9 @@ def specialise(
     _semantic.warp_specialize([*roles, (produce, producer_args)], warps, registers, _generator)
 
 
-@builtin
-def _tma_add(descriptor: Any, coordinates: Any, source: Any, _semantic: Any = None) -> None:
-    coordinates = _semantic._convert_to_ir_values(coordinates, require_i64=False)
-    _semantic.builder.create_async_tma_reduce(
-        ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, coordinates, source.handle
-    )
-
-
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 warpgroup_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-tma_add = getattr(tma, "async_atomic_add", _tma_add)
 
 
 @functools.cache

@@ -32,7 +32,7 @@ class Launcher:
         )
         self._lock = threading.Lock()
 
-    def __call__(self, addresses: list[int], stream: int) -> None:
+    def launch(self, addresses: list[int], stream: int) -> None:
         with self._lock:
             for parameter, slot, offset in self._pointers:
                 parameter.value = addresses[slot] + offset

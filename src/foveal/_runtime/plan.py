@@ -7,6 +7,7 @@ A replay only allocates, patches addresses into argument lists and launches.
 import contextlib
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -51,7 +52,8 @@ class Plan:
         self.launches: list[Launch] = []
         self._inputs = 0
         self._allocations: list[Allocation] = []
-        self._results: Any = None
+        self._gpu = device.place.index
+        self._pick_results = _picker(None)
         self._launchers: list[Callable[[list[int], int], None]] | None = None
 
     def input(self, description: Description) -> Buffer:
@@ -75,7 +77,7 @@ class Plan:
 
     def returns(self, results: Buffer | Sequence[Buffer | None] | None) -> "Plan":
         """Name what a run returns: whole inputs or allocations, not views of them."""
-        self._results = results
+        self._pick_results = _picker(results)
         return self
 
     def compile(self, first: int = 0) -> list["Binary"]:
@@ -103,47 +105,44 @@ class Plan:
 
             compiled = zip(self.launches, self.compile(), strict=True)
             with torch.cuda.device(self.device.place):
-                self._launchers = [Launcher(launch, binary, self.device.place.index) for launch, binary in compiled]
+                self._launchers = [Launcher(launch, binary, self._gpu).launch for launch, binary in compiled]
 
     def run(self, inputs: Sequence[torch.Tensor]) -> Any:
-        if self.device.interpreted:
-            tensors = self._interpret(inputs)
-        elif torch._C._cuda_getDevice() == self.device.place.index:
-            tensors = self._launch_all(inputs)
-        else:
-            with torch.cuda.device(self.device.place):
-                tensors = self._launch_all(inputs)
-        if self._results is None:
-            return None
-        if isinstance(self._results, Buffer):
-            return tensors[self._results.slot]
-        return tuple([None if result is None else tensors[result.slot] for result in self._results])
+        """For a small problem this is most of a call's time, so the usual case calls little else."""
+        if self._launchers is None or torch._C._cuda_getDevice() != self._gpu:
+            return self._interpret(inputs) if self.device.interpreted else self._run_on_its_gpu(inputs)
+        # Inductor's allocator takes a third of the time, but does not fill new memory as determinism asks.
+        empty = self._empty_strided if torch._C._get_deterministic_algorithms() else _GUARDS._empty_strided_cuda
+        tensors = [*inputs, *itertools.starmap(empty, self._allocations)]
+        addresses = [*map(torch.Tensor.data_ptr, tensors)]
+        stream = torch._C._cuda_getCurrentRawStream(self._gpu)
+        for launch in self._launchers:
+            launch(addresses, stream)
+        return self._pick_results([*tensors, None])
 
-    def _interpret(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _run_on_its_gpu(self, inputs: Sequence[torch.Tensor]) -> Any:
+        self.load()
+        with torch.cuda.device(self._gpu):
+            return self.run(inputs)
+
+    def _interpret(self, inputs: Sequence[torch.Tensor]) -> Any:
         from .launcher import interpret
 
-        tensors = self._with_allocations(inputs, self._empty_strided)
+        tensors = [*inputs, *itertools.starmap(self._empty_strided, self._allocations)]
         for launch in self.launches:
             interpret(launch, tensors)
-        return tensors
-
-    def _launch_all(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        if self._launchers is None:
-            self.load()
-        # Inductor's allocator takes a third of the time, but does not fill new memory as determinism asks.
-        fills = torch._C._get_deterministic_algorithms()
-        tensors = self._with_allocations(inputs, self._empty_strided if fills else _GUARDS._empty_strided_cuda)
-        addresses = [tensor.data_ptr() for tensor in tensors]
-        stream = torch._C._cuda_getCurrentRawStream(self.device.place.index)
-        for launcher in self._launchers or ():
-            launcher(addresses, stream)
-        return tensors
-
-    def _with_allocations(self, inputs: Sequence[torch.Tensor], empty: Callable[..., Any]) -> list[torch.Tensor]:
-        return [*inputs, *itertools.starmap(empty, self._allocations)]
+        return self._pick_results([*tensors, None])
 
     def _empty_strided(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=self.device.place)
+
+
+def _picker(results: Buffer | Sequence[Buffer | None] | None) -> Callable[[list[Any]], Any]:
+    """Of the results from a run's tensors, which end with None."""
+    if results is None or isinstance(results, Buffer):
+        return operator.itemgetter(-1 if results is None else results.slot)
+    slots = [-1 if result is None else result.slot for result in results]
+    return operator.itemgetter(*slots) if len(slots) > 1 else lambda tensors: tuple(tensors[slot] for slot in slots)
 
 
 class _Described(NamedTuple):

@@ -11,7 +11,7 @@ from ..problem import Incoming, Operands
 from . import tiles
 from .describe import view
 from .records import Config, Problem, Terms, View
-from .scores import biased, capped, factors_of, recomputed, through_softmax
+from .scores import biased, capped, dropped, factors_of, recomputed, through_softmax
 from .sequence import Sequence, sequence_at
 from .terms import load_terms, terms_start
 from .visibility import Positions, hide, keys_of
@@ -38,7 +38,9 @@ def _tile_gradient(
         capped(tiles.dots(queries, keys, cfg), factors, problem, cfg), None, grid, sequence, factors, problem
     )
     p = recomputed(hide(scores, grid, sequence, problem, cfg) - anchor, shift, factors, cfg)
-    ds = through_softmax(p, tiles.dots(douts, values, cfg), delta, grid, sequence, problem)[0]
+    ds = through_softmax(
+        p, dropped(p, (), grid, sequence, problem, cfg), tiles.dots(douts, values, cfg), delta, problem
+    )
     return tl.where(real_q[:, None] & real_k[None, :], ds, 0.0)
 
 

@@ -44,6 +44,7 @@ def config_of(
         fused_exp=narrow and bounded and options.scale != 0 and not _adds_to_scores(operands),
         lift=8.0 if fp8 else 0.0,
         fast_tanh=narrow and not device.interpreted,
+        interpreted=device.interpreted,
         precision=precision,
     )
 

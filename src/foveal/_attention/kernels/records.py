@@ -23,6 +23,7 @@ class Config:
     fused_exp: bool = False  # see softmax.py
     lift: float = 0.0  # probabilities are kept 2**lift too large, to use the range of fp8
     fast_tanh: bool = False
+    interpreted: bool = False  # and so without inline PTX
     precision: str = "ieee"  # of fp32 matrix products
 
     @property
@@ -153,6 +154,7 @@ class RowOutputs(NamedTuple):
 class Terms(NamedTuple):
     """What the backward pass needs of each query, with every sequence padded to whole tiles: see terms.py."""
 
-    base: Any  # of (3, B, H, rows): anchor, shift and delta
+    base: Any  # of (planes, B, H, rows)
     plane: int
     rows: int
+    dq_sums: Any  # of (B, H, rows, the widths' sum), if dQ is summed across blocks

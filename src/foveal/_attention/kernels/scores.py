@@ -84,21 +84,36 @@ def biased(
 
 
 @triton.jit
-def kept(at: Positions, sequence: Sequence, problem: Problem) -> tl.tensor:
-    """Which entries dropout keeps: see dropout.py."""
-    queries = problem.layout.queries
-    row = tl.minimum(sequence.q_start + at.query, queries - 1)
-    rows = problem.dropout.row_keys + (sequence.q_batch.to(tl.int64) * problem.heads + at.head) * queries + row
-    columns = problem.dropout.column_keys + tl.minimum(sequence.k_start + at.key, problem.layout.keys - 1)
-    second = problem.dropout.second_word
-    draw = tl.load(rows) * tl.load(columns) + tl.load(rows + second) * tl.load(columns + second)
-    return draw >= problem.dropout.threshold
+def _words(keys: tl.tensor, position: tl.tensor, count: int, problem: Problem) -> tl.tuple:
+    index = tl.minimum(position.to(tl.uint32), tl.cast(count - 1, tl.uint32))
+    return tl.load(keys + index), tl.load(keys + problem.dropout.second_word + index)
 
 
 @triton.jit
-def dropped(p: tl.tensor, at: Positions, sequence: Sequence, problem: Problem) -> tl.tensor:
+def row_words(query: tl.tensor, head: tl.tensor, sequence: Sequence, problem: Problem) -> tl.tuple:
+    queries = problem.layout.queries
+    keys = problem.dropout.row_keys + (sequence.q_batch.to(tl.int64) * problem.heads + head) * queries
+    return _words(keys, sequence.q_start + query, queries, problem)
+
+
+@triton.jit
+def _zero_below(p: tl.tensor, draw: tl.tensor, threshold: int, cfg: tl.constexpr) -> tl.tensor:
+    if cfg.interpreted:
+        return tl.where(draw >= threshold, p, 0.0)
+    else:  # LLVM would pack the comparisons into words, and take them apart again
+        ASM: tl.constexpr = "{ .reg .pred kept; setp.ge.s32 kept, $2, $3; selp.f32 $0, $1, 0f00000000, kept; }"
+        return tl.inline_asm_elementwise(ASM, "=f,f,r,r", [p, draw, threshold], tl.float32, True, 1)
+
+
+@triton.jit
+def dropped(
+    p: tl.tensor, staged_rows: tl.tuple, at: Positions, sequence: Sequence, problem: Problem, cfg: tl.constexpr
+) -> tl.tensor:
+    """What dropout leaves: see dropout.py. The rows' words are read here unless they are given."""
     if problem.dropout is not None:
-        p = tl.where(kept(at, sequence, problem), p, 0.0)
+        rows = staged_rows if len(staged_rows) > 0 else row_words(at.query, at.head, sequence, problem)
+        columns = _words(problem.dropout.column_keys, sequence.k_start + at.key, problem.layout.keys, problem)
+        p = _zero_below(p, rows[0] * columns[0] + rows[1] * columns[1], problem.dropout.threshold, cfg)
     return p
 
 
@@ -113,15 +128,12 @@ def recomputed(centred: tl.tensor, shift: tl.tensor, factors: Factors, cfg: tl.c
 
 
 @triton.jit
-def through_softmax(
-    p: tl.tensor, dp: tl.tensor, delta: tl.tensor, at: Positions, sequence: Sequence, problem: Problem
-) -> tl.tuple:
-    """The scores' gradient, and the probabilities that met V."""
+def through_softmax(p: tl.tensor, weights: tl.tensor, dp: tl.tensor, delta: tl.tensor, problem: Problem) -> tl.tensor:
+    """The scores' gradient. `weights` are the probabilities that dropout let meet V."""
     if problem.dropout is None:
-        return p * (dp - delta), p
+        return p * (dp - delta)
     else:
-        keep = kept(at, sequence, problem)
-        return p * (tl.where(keep, dp, 0.0) * problem.dropout.gain - delta), tl.where(keep, p, 0.0)
+        return tl.fma(weights, dp * problem.dropout.gain, p * (delta * -1.0))
 
 
 @triton.jit

@@ -58,17 +58,8 @@ def absorb(scores: tl.tensor, running: Running, factors: Factors, cfg: tl.conste
 
 
 @triton.jit
-def conclude(
-    running: Running,
-    query: tl.tensor,
-    head: tl.tensor,
-    sequence: Sequence,
-    factors: Factors,
-    outputs: RowOutputs,
-    problem: Problem,
-    cfg: tl.constexpr,
-) -> tl.tensor:
-    """Store what is kept of each row, and return the factor that turns its sum of values into the output."""
+def conclude(running: Running, head: tl.tensor, factors: Factors, problem: Problem, cfg: tl.constexpr) -> tl.tuple:
+    """The factor that turns each row's sum of values into the output, and what is kept of the row."""
     empty = running.total == 0
     if cfg.fused_exp:
         excess = tl.fma(running.peak, exact_rate(running.peak, factors.unit * LOG2E), running.shift * -1.0)
@@ -85,13 +76,19 @@ def conclude(
         lse = tl.where(empty, sink, tl.maximum(lse, sink) + lesser * LN2)
         log_sum += tl.maximum(lead, 0.0) + lesser
         normaliser /= 1 + tl.exp2(lead)
-    at = row_index(query, head, sequence, problem)
-    real = query < sequence.q_length
-    tl.store(outputs.lse + at, lse, real)
+    kept = RowOutputs(lse, tl.where(empty, 0.0, running.peak), tl.where(empty, float("inf"), log_sum))
+    return tl.where(empty, 0.0, normaliser), kept
+
+
+@triton.jit
+def store_rows(
+    outputs: RowOutputs, rows: RowOutputs, query: tl.tensor, head: tl.tensor, sequence: Sequence, problem: Problem
+) -> None:
+    at, real = row_index(query, head, sequence, problem), query < sequence.q_length
+    tl.store(outputs.lse + at, rows.lse, real)
     if outputs.peak is not None:
-        tl.store(outputs.peak + at, tl.where(empty, 0.0, running.peak), real)
-        tl.store(outputs.log_sum + at, tl.where(empty, float("inf"), log_sum), real)
-    return tl.where(empty, 0.0, normaliser)
+        tl.store(outputs.peak + at, rows.peak, real)
+        tl.store(outputs.log_sum + at, rows.log_sum, real)
 
 
 @triton.jit

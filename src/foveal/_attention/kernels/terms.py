@@ -4,6 +4,7 @@ A probability is exp2((score - anchor) * rate - shift), and delta is out . dout 
 anchor, that is exact however large the scores are. A kernel that wants to save the subtraction gives a flag: the anchor
 is then zero for all but huge peaks, and the flag is raised if there are any.
 
+With dropout, the two words of the query's key follow, so that they can be fetched with its terms.
 Each sequence is padded to whole tiles with terms that make every probability zero, so that they can be read unmasked.
 """
 
@@ -15,11 +16,12 @@ import triton
 import triton.language as tl
 
 from ..._runtime import Buffer, Multiple, Plan, Wide
+from ..._runtime.handover import overlaps, take_over
 from ..problem import Incoming, Operands
 from . import tiles
 from .describe import schedule_of, view
 from .records import Config, Problem, RowOutputs, Schedule, Terms, View
-from .scores import LOG2E
+from .scores import LOG2E, row_words
 from .sequence import Sequence, first_slot, locate, sequence_at
 
 PADDING = tl.constexpr(128)
@@ -54,6 +56,14 @@ def load_terms(terms: Terms, at: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def sums_at(
+    terms: Terms, query: tl.tensor, head: tl.tensor, sequence: Sequence, problem: Problem, cfg: tl.constexpr
+) -> tl.tensor:
+    width: tl.constexpr = cfg.widths[0] + (cfg.widths[1] if len(cfg.widths) > 1 else 0)
+    return terms.dq_sums + (terms_start(terms, head, sequence, problem) + query) * width
+
+
+@triton.jit
 def _read(vector: RowVector, query: tl.tensor, head: tl.tensor, sequence: Sequence, other: tl.constexpr) -> tl.tensor:
     pointers = vector.base + sequence.q_batch * vector.batch + head * vector.head
     return tl.load(pointers + (sequence.q_start + query) * vector.row, query < sequence.q_length, other).to(tl.float32)
@@ -84,14 +94,16 @@ def prepare_terms(
     dlse: RowVector,
     saved: RowOutputs,
     terms: Terms,
-    dq_sum: View,
     anchored: tl.tensor,
     sink_shares: tl.tensor,
     problem: Problem,
     schedule: Schedule,
     cfg: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    """Also zeroes `dq_sum`, and leaves each block's share of its sink logit's gradient."""
+    """Also zeroes the sums of dQ, and leaves each block's share of its sink logit's gradient."""
+    if OVERLAP:
+        take_over()
     SLICES: tl.constexpr = PADDING // SLICE
     index, part = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES
     work = locate(index, schedule, problem.layout, cfg)
@@ -119,9 +131,14 @@ def prepare_terms(
         tl.store(pointers, anchor)
         tl.store(pointers + terms.plane, log_sum + (peak - anchor) * (problem.scoring.unit * LOG2E))
         tl.store(pointers + terms.plane + terms.plane, tl.where(log_sum == float("inf"), 0.0, delta))
-        if dq_sum is not None:
-            rows = _rows(dq_sum, query, work.head, sequence)
-            tiles.store(rows, query < sequence.q_length, tiles.zeros(SLICE, cfg.widths), cfg.widths, cfg.dim)
+        if problem.dropout is not None:
+            words = row_words(query, work.head, sequence, problem)
+            for i in tl.static_range(2):
+                tl.store(pointers + (3 + i) * tl.cast(terms.plane, tl.int64), words[i].to(tl.float32, bitcast=True))
+        if terms.dq_sums is not None:
+            rows = sums_at(terms, query, work.head, sequence, problem, cfg)[:, None]
+            for i in tl.static_range(len(cfg.widths)):
+                tl.store(rows + i * cfg.widths[0] + tl.arange(0, cfg.widths[i])[None, :], 0.0)
         if sink_shares is not None:
             logits = problem.scoring.sink_logits
             sink = tl.load(logits.base + work.head * logits.stride).to(tl.float32)
@@ -139,7 +156,7 @@ def plan_terms(
     incoming: Incoming,
     problem: Problem,
     cfg: Config,
-    dq_sum: Buffer | None = None,
+    sums_dq: bool = False,
     anchored: Buffer | None = None,
 ) -> tuple[Terms, Buffer | None]:
     """The terms, and the shares of the sink logits' gradient, `(shares, H)`."""
@@ -147,13 +164,18 @@ def plan_terms(
     cfg = replace(cfg, own=PADDING.value, step=0, by_keys=False)
     schedule = schedule_of(operands, cfg)._replace(lead=0)
     rows = schedule.tiles * PADDING.value
-    terms = Terms(plan.empty((3, batch, heads, rows), torch.float32), Multiple(batch * heads * rows), Multiple(rows))
+    planes = plan.empty((3 if problem.dropout is None else 5, batch, heads, rows), torch.float32)
+    dq_sums = plan.empty((batch, heads, rows, sum(cfg.widths)), torch.float32) if sums_dq else None
+    terms = Terms(planes, Multiple(batch * heads * rows), Multiple(rows), dq_sums)
     blocks = schedule.total * PADDING.value // SLICE.value
     shares = None if operands.sink_logits is None else plan.empty((blocks // heads, heads), torch.float32)
     stats = (None, None) if incoming.stats is None else (incoming.stats[0], incoming.stats[1])
     saved = RowOutputs(*map(_row_vector, (incoming.lse, *stats)))
     tensors = (view(incoming.out), view(incoming.dout), _row_vector(incoming.dlse), saved, terms)
-    plan.launch(prepare_terms, (blocks,), *tensors, dq_sum and view(dq_sum), anchored, shares, problem, schedule, cfg)
+    overlap = overlaps(plan.device)
+    plan.launch(
+        prepare_terms, (blocks,), *tensors, anchored, shares, problem, schedule, cfg, overlap, launch_pdl=overlap
+    )
     return terms, shares
 
 

@@ -106,6 +106,17 @@ def walk_of(
 
 
 @triton.jit
+def narrowed(
+    walk: Walk, first_row: tl.tensor, ROWS: tl.constexpr, sequence: Sequence, rule: Rule, cfg: tl.constexpr
+) -> Walk:
+    """A walk by rule, for some of its queries alone: it may hide less from them, and end sooner."""
+    own = walk_by_rule(first_row, ROWS, sequence, rule, cfg)
+    steps = walk.lead + (own.first + own.steps - own.lead) - walk.first
+    steps = tl.where(first_row < sequence.q_length, steps, 0)
+    return Walk(tl.minimum(steps, walk.steps), walk.lead, walk.first, own.clear_start, own.clear_stop, walk.listed)
+
+
+@triton.jit
 def tile_at(walk: Walk, step: tl.tensor, survey: Survey, cfg: tl.constexpr) -> tl.tuple:
     """Where a step's streamed tile starts, and whether any of it is hidden."""
     if survey is None:

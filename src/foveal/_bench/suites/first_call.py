@@ -44,6 +44,8 @@ def _run(attend: Attend, shape: Shape, device: torch.device) -> SelfTimed:
     """The clock starts with PyTorch imported and the inputs ready. Importing Triton counts."""
     torch.manual_seed(0)
     leaves, dout = [tensor.requires_grad_() for tensor in shape.inputs(device)], shape.incoming(device)
+    # PyTorch imports SymPy, which takes seconds, when it is first handed a gradient for any function.
+    torch.autograd.grad(leaves[0], leaves[0], leaves[0].detach())
     timing.synchronize(device)
     start = time.perf_counter()
     out = attend(*leaves, causal=shape.causal)

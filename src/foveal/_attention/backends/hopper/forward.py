@@ -1,24 +1,24 @@
 """The forward kernel. One warp fetches tiles, and each consumer warpgroup attends with 64 of the queries.
 
 A consumer issues each tile's Q K together with the last tile's P V, and takes the softmax while that runs.
-It does so across jobs too: the first Q K of a job goes with the last P V of the job before.
 """
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 
 from ...._runtime.gluon import specialise, warpgroup_barrier
 from ...._runtime.handover import take_over
 from ...kernels.records import Problem, RowOutputs, Schedule, Survey, View
 from ...kernels.scores import Factors, biased, capped, dropped, factors_of
 from ...kernels.sequence import Sequence, Work, sequence_at
-from ...kernels.softmax import Running, absorb, conclude, nothing_seen
-from ...kernels.visibility import Positions, Walk, hide, tile_at, walk_of
-from . import haste, jobs, products, rings
-from .maps import fetch_rows
+from ...kernels.softmax import Running, absorb, conclude, nothing_seen, store_rows
+from ...kernels.visibility import Positions, Walk, hide, narrowed, tile_at, walk_of
+from . import haste, jobs, outlets, products, rings
+from .maps import Source, fetch_rows
+from .outlets import Place
 from .products import ROWS
 from .rings import Ring
 from .transpose import transposed_corners
@@ -51,11 +51,15 @@ class Tally(NamedTuple):
 
 
 @gluon.jit
+def _never_empty(walk: Walk) -> Walk:
+    """Where nothing is visible, one wholly hidden tile keeps the pipeline in step."""
+    return Walk(gl.maximum(walk.steps, 1), walk.lead, walk.first, walk.clear_start, walk.clear_stop, walk.listed)
+
+
+@gluon.jit
 def _job_of(work: Work, q_count: gl.tensor, problem: Problem, survey: Survey, cfg: gl.constexpr) -> Job:
     sequence = sequence_at(problem.layout, work.sequence)
-    walk = walk_of(work, work.head, sequence, problem, survey, cfg)
-    # Where nothing is visible, one wholly hidden tile keeps the pipeline in step.
-    walk = Walk(gl.maximum(walk.steps, 1), walk.lead, walk.first, walk.clear_start, walk.clear_stop, walk.listed)
+    walk = _never_empty(walk_of(work, work.head, sequence, problem, survey, cfg))
     return Job(work, sequence, walk, factors_of(problem, sequence, work.head // problem.group), q_count)
 
 
@@ -75,7 +79,7 @@ def _bias_corners(maps: gl.tuple, job: Job, start: gl.tensor, cfg: gl.constexpr)
 def _produce(
     sources: Streams,
     pipes: Streams,
-    box: Ring,
+    mailbox: Ring,
     counter: gl.tensor,
     problem: Problem,
     schedule: Schedule,
@@ -84,7 +88,7 @@ def _produce(
 ) -> None:
     count, done = 0, 0
     work, index = jobs.find(gl.program_id(0), counter, schedule, problem.layout, cfg)
-    jobs.post(box, done, work)
+    jobs.post(mailbox, done, work)
     while work.tile >= 0:
         job = _job_of(work, done * cfg.groups, problem, survey, cfg)
         kv_head = work.head // problem.group
@@ -99,7 +103,7 @@ def _produce(
                 rings.fetch(pipes.bias, count, sources.bias.maps, _bias_corners(sources.bias.maps, job, start, cfg))
             if step == job.walk.steps - 1:  # V's slot is not free yet, so the search costs no time
                 work, index = jobs.find(jobs.following(index, counter), counter, schedule, problem.layout, cfg)
-                jobs.post(box, done, work)
+                jobs.post(mailbox, done, work)
             if sources.v.maps[0].dtype.is_fp8():
                 corners = transposed_corners(sources.v.maps, job.sequence, kv_head, start, problem.layout)
                 rings.fetch(pipes.v, count, sources.v.maps, corners)
@@ -109,18 +113,23 @@ def _produce(
 
 
 @gluon.jit
-def _issue_values(tally: Tally, pipes: Streams, any_before: gl.tensor) -> gl.tuple:
-    values = rings.receive(pipes.v, tally.count - 1, any_before)
+def _issue_dots(count: gl.tensor, job: Job, pipes: Streams) -> gl.tensor:
+    return products.issue_dots(rings.tile(pipes.q, job.q_count), rings.receive(pipes.k, count))
+
+
+@gluon.jit
+def _issue_values(tally: Tally, pipes: Streams) -> gl.tuple:
+    values = rings.receive(pipes.v, tally.count - 1)
     if values[0].dtype.is_fp8():
         values = products.transposed(values)
     return products.issue_sums(tally.sums, products.unpacked(tally.weights, values[0].dtype), values)
 
 
 @gluon.jit
-def _multiply(tally: Tally, job: Job, pipes: Streams, any_before: gl.tensor) -> gl.tuple:
+def _multiply(tally: Tally, job: Job, pipes: Streams) -> gl.tuple:
     """This tile's dot products, and the sums with the last tile's values, which are still under way."""
-    pending_dots = products.issue_dots(rings.tile(pipes.q, job.q_count), rings.receive(pipes.k, tally.count))
-    pending_sums = _issue_values(tally, pipes, any_before)
+    pending_dots = _issue_dots(tally.count, job, pipes)
+    pending_sums = _issue_values(tally, pipes)
     return warpgroup_mma_wait(len(pending_sums), deps=[pending_dots]), pending_sums
 
 
@@ -165,6 +174,20 @@ def _weights(p: gl.tensor, pipes: Streams, cfg: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def _first_step(
+    count: gl.tensor, job: Job, pipes: Streams, problem: Problem, survey: Survey, GROUP: gl.constexpr, cfg: gl.constexpr
+) -> Tally:
+    rings.receive(pipes.q, job.q_count)
+    dots = warpgroup_mma_wait(0, deps=[_issue_dots(count, job, pipes)])
+    rings.release(pipes.k, count)
+    scores, at = _scores(dots, count, 0, job, pipes, problem, survey, GROUP, cfg)
+    no_rows = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, dots.type.layout))
+    p, _, running = absorb(scores, nothing_seen(no_rows), job.factors, cfg)
+    weights = _weights(dropped(p, (), at, job.sequence, problem, cfg), pipes, cfg)
+    return Tally(count + 1, weights, products.zeros(cfg.v_widths, pipes.q.pieces[0].dtype), running)
+
+
+@gluon.jit
 def _careful_step(
     tally: Tally,
     step: gl.tensor,
@@ -173,21 +196,16 @@ def _careful_step(
     problem: Problem,
     survey: Survey,
     GROUP: gl.constexpr,
-    FIRST: gl.constexpr,
     cfg: gl.constexpr,
 ) -> Tally:
-    """On a job's first step, the sums that come back are the finished ones of the job before."""
-    any_before = tally.count > 0 if FIRST else True
-    dots, pending_sums = _multiply(tally, job, pipes, any_before)
+    dots, pending_sums = _multiply(tally, job, pipes)
     rings.release(pipes.k, tally.count)
     scores, at = _scores(dots, tally.count, step, job, pipes, problem, survey, GROUP, cfg)
-    running = nothing_seen(gl.zeros_like(tally.running.total)) if FIRST else tally.running
-    p, rescale, running = absorb(scores, running, job.factors, cfg)
-    p = dropped(p, at, job.sequence, problem)
+    p, rescale, running = absorb(scores, tally.running, job.factors, cfg)
+    p = dropped(p, (), at, job.sequence, problem, cfg)
     sums = products.finished(pending_sums)
-    rings.release(pipes.v, tally.count - 1, any_before)
-    if not FIRST:
-        sums = [piece * products.per_row(rescale, piece) for piece in sums]
+    rings.release(pipes.v, tally.count - 1)
+    sums = [piece * products.per_row(rescale, piece) for piece in sums]
     return Tally(tally.count + 1, _weights(p, pipes, cfg), sums, running)
 
 
@@ -206,11 +224,11 @@ def _hasty_steps(
     count, weights, sums, running = tally
     shares, safe = haste.shares_of(products.zeros((cfg.step,), pipes.q.pieces[0].dtype)[0]), True
     while safe & (step < job.walk.steps):
-        dots, pending_sums = _multiply(Tally(count, weights, sums, running), job, pipes, True)
+        dots, pending_sums = _multiply(Tally(count, weights, sums, running), job, pipes)
         scores, at = _scores(dots, count, step, job, pipes, problem, survey, GROUP, cfg)
         p = haste.probabilities(scores, running, job.factors)
         more = haste.shares_of(p)
-        p = dropped(p, at, job.sequence, problem)
+        p = dropped(p, (), at, job.sequence, problem, cfg)
         safe = haste.all_safe(more, GROUP)  # before the wait, which ptxas would otherwise move above the softmax
         sums = products.finished(pending_sums)
         weights = _weights(p, pipes, cfg)
@@ -232,82 +250,73 @@ def _later_steps(
             tally, step = _hasty_steps(tally, step, job, pipes, problem, survey, GROUP, cfg)
             if step < job.walk.steps:
                 spent = Tally(tally.count, gl.zeros_like(tally.weights), tally.sums, tally.running)
-                tally = _careful_step(spent, step, job, pipes, problem, survey, GROUP, False, cfg)
+                tally = _careful_step(spent, step, job, pipes, problem, survey, GROUP, cfg)
                 step += 1
     else:
         for step in range(1, job.walk.steps):
-            tally = _careful_step(tally, step, job, pipes, problem, survey, GROUP, False, cfg)
+            tally = _careful_step(tally, step, job, pipes, problem, survey, GROUP, cfg)
     return tally
 
 
 @gluon.jit
-def _deliver(
-    work: Work,
-    sums: gl.tuple,
-    running: Running,
-    out: View,
-    outputs: RowOutputs,
-    problem: Problem,
-    dtype: gl.constexpr,
-    GROUP: gl.constexpr,
-    cfg: gl.constexpr,
-) -> None:
-    sequence = sequence_at(problem.layout, work.sequence)
-    factors = factors_of(problem, sequence, work.head // problem.group)
-    queries = _queries_of(work, dtype, GROUP, cfg)
-    normaliser = conclude(running, queries, work.head, sequence, factors, outputs, problem, cfg)
-    tile = [piece * products.per_row(normaliser, piece) for piece in sums]
-    first = work.tile * cfg.own + GROUP * ROWS
-    products.store(
-        out,
-        tile,
-        sequence.q_batch,
-        work.head,
-        sequence.q_start + first,
-        sequence.q_length - first,
-        cfg.v_dim,
-        normaliser == 0,
-    )
+def _pass_over(pipes: Streams, first: gl.tensor, stop: gl.tensor, cfg: gl.constexpr) -> None:
+    """Steps that only the other warpgroups need."""
+    for count in range(first, stop):
+        rings.pass_over(pipes.k, count)
+        if cfg.staged_bias:
+            rings.pass_over(pipes.bias, count)
+        rings.pass_over(pipes.v, count)
+
+
+@gluon.jit
+def _own_part(job: Job, problem: Problem, GROUP: gl.constexpr, cfg: gl.constexpr) -> Job:
+    if cfg.skips:
+        walk = narrowed(job.walk, job.work.tile * cfg.own + GROUP * ROWS, ROWS, job.sequence, problem.rule, cfg)
+        job = Job(job.work, job.sequence, _never_empty(walk), job.factors, job.q_count)
+    return job
 
 
 @gluon.jit
 def _consume(
     pipes: Streams,
-    box: Ring,
-    out: View,
+    mailbox: Ring,
+    out: Source | View,
+    boxes: gl.tuple,
     outputs: RowOutputs,
     problem: Problem,
     survey: Survey,
     cfg: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
-    dtype: gl.constexpr = pipes.q.pieces[0].dtype
-    no_scores = products.zeros((cfg.step,), dtype)[0]
-    no_rows = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, no_scores.type.layout))
-    tally = Tally(0, _weights(no_scores, pipes, cfg), products.zeros(cfg.v_widths, dtype), nothing_seen(no_rows))
-    done = 0
-    work = jobs.take(box, done)
-    last = Work(0, 0, -1)
+    count, done = 0, 0
+    work = jobs.take(mailbox, done)
     while work.tile >= 0:
-        job = _job_of(work, done * cfg.groups + GROUP, problem, survey, cfg)
-        rings.receive(pipes.q, job.q_count)
-        begun = _careful_step(tally, 0, job, pipes, problem, survey, GROUP, True, cfg)
-        if done > 0:
-            _deliver(last, begun.sums, tally.running, out, outputs, problem, dtype, GROUP, cfg)
-        tally = Tally(begun.count, begun.weights, products.zeros(cfg.v_widths, dtype), begun.running)
+        whole = _job_of(work, done * cfg.groups + GROUP, problem, survey, cfg)
+        job = _own_part(whole, problem, GROUP, cfg)
+        tally = _first_step(count, job, pipes, problem, survey, GROUP, cfg)
         tally = _later_steps(tally, job, pipes, problem, survey, GROUP, cfg)
+        count, done = count + whole.walk.steps, done + 1
+
+        pending_sums = _issue_values(tally, pipes)
         rings.release(pipes.q, job.q_count)
-        done += 1
-        last, work = work, jobs.take(box, done)
-    if done > 0:
-        sums = products.finished(_issue_values(tally, pipes, True))
-        _deliver(last, sums, tally.running, out, outputs, problem, dtype, GROUP, cfg)
+        normaliser, kept_rows = conclude(tally.running, job.work.head, job.factors, problem, cfg)
+        tile = [piece * products.per_row(normaliser, piece) for piece in products.finished(pending_sums)]
+        rings.release(pipes.v, tally.count - 1)
+        if cfg.skips:
+            _pass_over(pipes, tally.count, count, cfg)
+
+        place = Place(job.sequence, job.work.head, job.work.tile * cfg.own + GROUP * ROWS)
+        outlets.deliver(tile, out, boxes, place, cfg.v_dim, GROUP, cfg, normaliser == 0)
+        queries = _queries_of(job.work, pipes.q.pieces[0].dtype, GROUP, cfg)
+        store_rows(outputs, kept_rows, queries, job.work.head, job.sequence, problem)  # last, or a fence would wait
+        work = jobs.take(mailbox, done)
+    tma.store_wait(0)
 
 
 @gluon.jit
 def hopper_forward(
     sources: Streams,
-    out: View,
+    out: Source | View,
     outputs: RowOutputs,
     counter: gl.tensor,
     problem: Problem,
@@ -321,13 +330,13 @@ def hopper_forward(
         rings.for_maps(sources.v.maps, cfg.slots[2], cfg.groups),
         rings.for_maps(sources.bias.maps, cfg.slots[3], cfg.groups) if cfg.staged_bias else (),
     )
-    box = jobs.mailbox(cfg.groups)
+    boxes, mailbox = outlets.boxes_for(out, cfg), jobs.mailbox(cfg.groups)
     fence_async_shared()
     take_over()
     specialise(
         _produce,
-        (sources, pipes, box, counter, problem, schedule, survey, cfg),
+        (sources, pipes, mailbox, counter, problem, schedule, survey, cfg),
         _consume,
-        (pipes, box, out, outputs, problem, survey, cfg),
+        (pipes, mailbox, out, boxes, outputs, problem, survey, cfg),
         cfg.groups,
     )

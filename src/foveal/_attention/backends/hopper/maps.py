@@ -53,13 +53,19 @@ def _swizzle(tensor: Buffer, width: int) -> int:
 
 
 @gluon.jit
+def extent_of(sequence: Sequence, KEYS: gl.constexpr) -> gl.tuple:
+    """The batch, the start and the length of its keys or its queries."""
+    if KEYS:
+        return sequence.k_batch, sequence.k_start, sequence.k_length
+    else:
+        return sequence.q_batch, sequence.q_start, sequence.q_length
+
+
+@gluon.jit
 def corner(
     source: Source, sequence: Sequence, head: gl.tensor, row: gl.tensor, column: gl.constexpr, KEYS: gl.constexpr
 ) -> gl.tuple:
-    if KEYS:
-        batch, start, length = sequence.k_batch, sequence.k_start, sequence.k_length
-    else:
-        batch, start, length = sequence.q_batch, sequence.q_start, sequence.q_length
+    batch, start, length = extent_of(sequence, KEYS)
     return FAR, batch * source.batch + (start + length) * source.row, head, FAR - length + row, column
 
 

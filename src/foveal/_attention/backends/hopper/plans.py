@@ -1,15 +1,11 @@
 """The launches of the Hopper backend."""
 
-from dataclasses import replace
 from typing import Any
 
-import torch
-
-from ...._runtime import Buffer, Plan
+from ...._runtime import Buffer, Device, Plan
 from ...._runtime.gluon import REGISTERS
 from ...kernels import describe
 from ...kernels.bias_gradient import plan_bias_gradient
-from ...kernels.describe import view
 from ...kernels.outside import plan_clearing
 from ...kernels.records import Config, Problem, Terms
 from ...kernels.survey import plan_survey
@@ -19,7 +15,8 @@ from . import backward as backward_kernel
 from . import forward as forward_kernel
 from . import query_gradient, tuning
 from .jobs import plan_counters
-from .maps import Source, by_sequence, whole
+from .maps import by_sequence, whole
+from .outlets import box_bytes, outlet_of
 from .support import is_mappable
 from .transpose import plan_transpose
 from .tuning import Pipeline
@@ -30,13 +27,11 @@ def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, 
     result, outputs = describe.allocate_result(plan, operands, keep_stats)
     plan_clearing(plan, problem, result.out, outputs=outputs)
     cfg = tuning.forward_pipeline(base, operands, options, plan.device, _can_stage_bias(operands))
+    cfg = tuning.tweaked(cfg)
     sources = _forward_sources(plan, operands, problem, base, cfg)
-    q, k, v, bias = range(4)
-    sizes = [tuning.bytes_of(source) for source in sources]
-    sizes[q] *= cfg.groups
-    wishes = [bias, q, k, v, bias, k, v]
-    cfg = replace(cfg, slots=tuning.deepened(sizes, (1, 2, 2, 1), wishes, plan.device.shared_memory))
-    _launch(plan, forward_kernel.hopper_forward, (sources, view(result.out), outputs), operands, options, problem, cfg)
+    cfg = _forward_fitted(cfg, sources, plan.device)
+    out = outlet_of(result.out, cfg.v_widths, cfg.boxed)
+    _launch(plan, forward_kernel.hopper_forward, (sources, out, outputs), operands, options, problem, cfg)
     return result
 
 
@@ -46,23 +41,23 @@ def backward(
     problem = describe.problem_of(operands, options, backward=True)
     base = describe.config_of(operands, options, plan.device, 64)
     passes = tuning.backward_passes(base, operands, options)
-    batch, queries, heads, dim = operands.q.shape
-    dq_sum = plan.empty((batch, heads, queries, dim), torch.float32).permuted(0, 2, 1, 3) if passes[0].adds_dq else None
+    sums_dq = passes[0].adds_dq
     anchored, *counters = plan_counters(plan)
-    terms, dsink = plan_terms(plan, operands, incoming, problem, base, dq_sum, anchored if base.fused_exp else None)
+    terms, dsink = plan_terms(plan, operands, incoming, problem, base, sums_dq, anchored if base.fused_exp else None)
     fold = describe.key_fold(operands, plan.device, passes[-1])
     dq = plan.empty(operands.q.shape, operands.q.dtype)
     dk, dv = describe.allocate_key_gradients(plan, operands, fold)
     plan_clearing(plan, problem, dq)
     plan_clearing(plan, problem, dk, dv, keys=True)
     for cfg, counter in zip(passes, counters, strict=False):
+        cfg = tuning.tweaked(cfg, "k" if cfg.by_keys else "q")
         sources = _backward_sources(operands, incoming.dout, terms, cfg)
-        halves = None if dq_sum is None else query_gradient.halves_of(dq_sum, cfg)
-        cfg = replace(cfg, slots=_backward_slots(sources, halves, plan.device.shared_memory, cfg))
-        arguments = (sources, halves, terms, anchored, view(dk if cfg.by_keys else dq), view(dv))
+        cfg = _backward_fitted(cfg, sources, plan.device)
+        gradient = outlet_of(dk if cfg.by_keys else dq, cfg.widths, cfg.boxed)
+        arguments = (sources, terms, anchored, gradient, outlet_of(dv, cfg.v_widths, cfg.boxed) if cfg.makes_dv else ())
         _launch(plan, backward_kernel.hopper_backward, arguments, operands, options, problem, cfg, fold, counter)
-    if dq_sum is not None:
-        query_gradient.plan_rounding(plan, operands, dq_sum, dq, problem, base)
+    if sums_dq:
+        query_gradient.plan_rounding(plan, operands, terms, dq, problem, base)
     dbias = plan_bias_gradient(plan, operands, incoming, terms, problem, base) if bias_grad else None
     return Gradients(dq, dk, dv, dbias, dsink)
 
@@ -118,6 +113,14 @@ def _forward_sources(
     )
 
 
+def _forward_fitted(cfg: Pipeline, sources: forward_kernel.Streams, device: Device) -> Pipeline:
+    q, k, v, bias = range(4)
+    sizes = [tuning.bytes_of(source) for source in sources]
+    sizes[q] *= cfg.groups
+    wishes = [bias, q, k, v, bias, k, v]
+    return tuning.fitted(cfg, sizes, (1, 2, 2, 1), wishes, box_bytes(cfg.v_widths), device.shared_memory)
+
+
 def _backward_sources(operands: Operands, dout: Buffer, terms: Terms, cfg: Pipeline) -> backward_kernel.Streams:
     query_side, key_side = (operands.q, dout), (operands.k, operands.v)
     owned, streamed = (key_side, query_side) if cfg.by_keys else (query_side, key_side)
@@ -126,15 +129,12 @@ def _backward_sources(operands: Operands, dout: Buffer, terms: Terms, cfg: Pipel
         by_sequence(owned[1], cfg.own, cfg.v_widths) if cfg.makes_gradient else (),
         by_sequence(streamed[0], cfg.step, cfg.widths),
         by_sequence(streamed[1], cfg.step, cfg.v_widths),
-        whole(terms.base, *[(cfg.step,)] * 3, swizzled=False) if cfg.by_keys else (),
+        whole(terms.base, *[(cfg.step,)] * terms.base.shape[0], swizzled=False) if cfg.by_keys else (),
     )
 
 
-def _backward_slots(
-    sources: backward_kernel.Streams, halves: Source | None, room: int, cfg: Pipeline
-) -> tuple[int, ...]:
-    if halves:
-        room -= tuning.bytes_of(halves) + 2 * cfg.own * cfg.step * 2  # the outboxes, and two slots of dS
+def _backward_fitted(cfg: Pipeline, sources: backward_kernel.Streams, device: Device) -> Pipeline:
     own_qk, own_ov, qk, ov, terms = range(5)
     sizes = [tuning.bytes_of(source) for source in sources]
-    return tuning.deepened(sizes, (1, 1, 2, 1, 2), [ov, own_qk, own_ov, qk, ov, terms], room)
+    room = device.shared_memory - (query_gradient.exchange_bytes(cfg) if cfg.adds_dq else 0)
+    return tuning.fitted(cfg, sizes, (1, 1, 2, 1, 2), [ov, own_qk, own_ov, qk, ov, terms], box_bytes(cfg.widths), room)

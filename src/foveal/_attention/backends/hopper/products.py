@@ -8,9 +8,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from ...kernels.records import View
-from ...kernels.tiles import row_pointers
-
 ROWS = gl.constexpr(64)
 
 
@@ -116,39 +113,3 @@ def finished(pending: gl.tuple, LATER: gl.constexpr = 0) -> gl.tuple:
 @gluon.jit
 def per_row(factor: gl.tensor, piece: gl.tensor) -> gl.tensor:
     return gl.convert_layout(factor, gl.SliceLayout(1, piece.type.layout), assert_trivial=True)[:, None]
-
-
-@gluon.constexpr_function
-def _gathered_layout(width: int, swaps: int) -> gl.DistributedLinearLayout:
-    """An accumulator's layout, after `swaps` exchanges within each quad have doubled a thread's run of columns."""
-    quad = [[2, 4], [8, 4], [8, 16]][swaps]
-    columns = [1 << bit for bit in range(width.bit_length() - 1) if 1 << bit not in quad]
-    registers = [[0, column] for column in columns] + [[8, 0]]
-    lanes = [[0, column] for column in quad] + [[1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, width])
-
-
-@gluon.jit
-def store(
-    tensor: View,
-    tile: gl.tuple,
-    batch: gl.tensor,
-    head: gl.tensor,
-    first: gl.tensor,
-    rows: gl.tensor,
-    DIM: gl.constexpr,
-    blank: gl.tensor = None,
-) -> None:
-    """The first `rows` rows, or zeros for those that are `blank`: 16 bytes at a time, with no shared memory."""
-    origin = pinned(row_pointers(tensor, batch, head, first, 0))
-    for i in gl.static_range(len(tile)):
-        piece = tile[i].to(tensor.base.dtype.element_ty)
-        for swaps in gl.static_range(1, 3):
-            piece = gl.convert_layout(piece, _gathered_layout(piece.shape[1], swaps))
-        lanes = rows_from(0, _gathered_layout(piece.shape[1], 2))[:, None]
-        columns = i * tile[0].shape[1] + gl.arange(0, piece.shape[1], gl.SliceLayout(0, piece.type.layout))[None, :]
-        pointers = origin + lanes * tensor.row + columns % 32 + columns // 32 * 32
-        inside = (lanes < rows) & (columns < DIM)
-        gl.store(pointers, piece, inside)
-        if blank is not None:
-            gl.store(pointers, 0.0, inside & per_row(blank, piece))

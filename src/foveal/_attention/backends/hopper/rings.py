@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ...._runtime.gluon import tma_load
+from ...._runtime.gluon import tma_load, warpgroup_barrier
 from .products import pinned
 
 
@@ -117,3 +117,11 @@ def receive(ring: Ring, count: gl.tensor, when: gl.tensor = True) -> gl.tuple:
 def release(ring: Ring, count: gl.tensor, when: gl.tensor = True) -> None:
     """One thread speaks for its warpgroup. If its threads read the slot themselves, they must meet first."""
     mbarrier.arrive(ring.free.index(slot_of(ring, count)), pred=when)
+
+
+@gluon.jit
+def pass_over(ring: Ring, count: gl.tensor) -> None:
+    """Release a slot unread. Before it is full, that would count towards its last round."""
+    receive(ring, count)
+    warpgroup_barrier()
+    release(ring, count)

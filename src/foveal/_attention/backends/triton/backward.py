@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ...kernels import tiles
 from ...kernels.records import Problem, Schedule, Survey, Terms, View
-from ...kernels.scores import biased, capped, factors_of, recomputed, through_cap, through_softmax
+from ...kernels.scores import biased, capped, dropped, factors_of, recomputed, through_cap, through_softmax
 from ...kernels.sequence import Sequence, locate, sequence_at
 from ...kernels.terms import load_terms, terms_start
 from ...kernels.visibility import Positions, hide, tile_at, walk_of
@@ -93,9 +93,10 @@ def attention_backward(
             if partial:
                 scores = hide(scores, at, sequence, problem, cfg)
             p = recomputed(scores - anchor, shift, factors, cfg)
-            ds, p = through_softmax(p, tiles.dots(own_ov, ov, cfg), delta, at, sequence, problem)
+            weights = dropped(p, (), at, sequence, problem, cfg)
+            ds = through_softmax(p, weights, tiles.dots(own_ov, ov, cfg), delta, problem)
             if dv is not None:
-                v_sums = tiles.accumulate(v_sums, p.to(ov[0].dtype), ov, cfg)
+                v_sums = tiles.accumulate(v_sums, weights.to(ov[0].dtype), ov, cfg)
             if gradient is not None:
                 sums = tiles.accumulate(sums, through_cap(ds, tanh, problem).to(qk[0].dtype), qk, cfg)
     if gradient is not None:

@@ -16,7 +16,7 @@ from ...kernels import tiles
 from ...kernels.records import Config, Problem, RowOutputs, Schedule, View
 from ...kernels.scores import LOG2E, factors_of
 from ...kernels.sequence import locate, owned_rows, sequence_at
-from ...kernels.softmax import Running, conclude, normalised, row_index
+from ...kernels.softmax import Running, conclude, normalised, row_index, store_rows
 from ...problem import Operands, Options
 from .forward import Partials, store_output
 from .tuning import Tiling
@@ -94,5 +94,6 @@ def combine_splits(
     for i in tl.static_range(len(parts)):
         sums += (tl.sum(normalised(parts[i], weights[:, None]), 0, keep_dims=True),)
     running = Running(peak, peak, tl.sum(totals * weights, 0, keep_dims=True))
-    normaliser = conclude(running, query, head, sequence, factors, outputs, problem, cfg)
+    normaliser, kept_rows = conclude(running, head, factors, problem, cfg)
+    store_rows(outputs, kept_rows, query, head, sequence, problem)
     store_output(out, sums, normaliser, query, head, sequence, cfg)

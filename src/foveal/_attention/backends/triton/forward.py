@@ -8,9 +8,9 @@ import triton.language as tl
 from ...._runtime.handover import take_over
 from ...kernels import tiles
 from ...kernels.records import Layout, Problem, RowOutputs, Schedule, Survey, View
-from ...kernels.scores import biased, capped, factors_of, kept
+from ...kernels.scores import biased, capped, dropped, factors_of
 from ...kernels.sequence import Sequence, locate, owned_rows, sequence_at
-from ...kernels.softmax import absorb, conclude, normalised, nothing_seen, row_index
+from ...kernels.softmax import absorb, conclude, normalised, nothing_seen, row_index, store_rows
 from ...kernels.visibility import Positions, hide, tile_at, walk_of
 
 
@@ -101,13 +101,13 @@ def attention_forward(
         if partial:
             scores = hide(scores, at, sequence, problem, cfg)
         p, rescale, running = absorb(scores, running, factors, cfg)
-        if problem.dropout is not None:
-            p = tl.where(kept(at, sequence, problem), p, 0.0)
+        p = dropped(p, (), at, sequence, problem, cfg)
         values = tiles.load(v_rows, real, v.dim, cfg.v_widths, cfg.v_dim)
         sums = tiles.accumulate(tiles.scaled(sums, rescale[:, None]), p.to(queries[0].dtype), values, cfg)
 
     if partials is None:
-        normaliser = conclude(running, query, head, sequence, factors, outputs, problem, cfg)
+        normaliser, kept_rows = conclude(running, head, factors, problem, cfg)
+        store_rows(outputs, kept_rows, query, head, sequence, problem)
         store_output(out, sums, normaliser, query, head, sequence, cfg)
     else:
         index = row_index(query, head, sequence, problem) * partials.splits + tl.program_id(1)
