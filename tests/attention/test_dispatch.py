@@ -99,7 +99,7 @@ def test_if_the_hopper_kernels_do_not_compile_the_portable_ones_run(target, monk
 def test_new_lengths_compile_nothing_new(target, packed):
     from foveal._runtime.compiler import compilations
 
-    before = compilations()
+    counts = []
     for n in range(200):
         q, k, v = target.qkv(1 if packed else 1 + n % 3, 400 + 7 * n, 65 + 11 * n, 2)
         if packed:
@@ -107,7 +107,8 @@ def test_new_lengths_compile_nothing_new(target, packed):
             with_gradients(target.attention, q[0], k[0], v[0], causal=True, sequences=layout)
         else:
             with_gradients(target.attention, q, k, v, causal=True)
-    assert compilations() - before <= 10
+        counts.append(compilations())
+    assert counts[-1] - counts[0] <= 5  # two more shapes of the forward kernel, and the three that sum dQ by keys
 
 
 @on(TRITON)

@@ -14,7 +14,18 @@ import torch
 import foveal
 
 from ..attention.cases import LONG_ALIGNED, LONG_ODD, VARIANTS, build, sizes_of
-from ..attention.targets import CPU, FULL, HOPPER, TRITON, on, same_bits, with_gradients
+from ..attention.targets import (
+    CPU,
+    FULL,
+    HOPPER,
+    INTERPRETER,
+    KERNELS,
+    TRITON,
+    on,
+    poisoned_allocations,
+    same_bits,
+    with_gradients,
+)
 
 TRIES = 8 if FULL else 2
 
@@ -42,13 +53,26 @@ def test_attention(target, variant):
         indices = {name: t for name, t in vars(right).items() if isinstance(t, torch.Tensor)}
         for _ in range(TRIES):
             wrong = dataclasses.replace(right, **{name: nonsense_like(rng, t) for name, t in indices.items()})
-            if variant.trains:
-                results = with_gradients(target.attention, *inputs, sequences=wrong, **options)
-            else:
-                results = [target.attention(*inputs, sequences=wrong, **options)]
+            with poisoned_allocations():
+                if variant.trains:
+                    results = with_gradients(target.attention, *inputs, sequences=wrong, **options)
+                else:
+                    results = [target.attention(*inputs, sequences=wrong, **options)]
             assert all(map(same_bits, inputs, before))
             if "cu_seqlens_q" not in indices:  # offsets that fall give sequences that overlap, which mean nothing
                 assert all(result.isfinite().all() for result in results)
+
+
+@on(INTERPRETER, *KERNELS)
+def test_a_mask_over_sequences_that_overlap(target):
+    """Some of their tiles are never surveyed, and find a list that holds anything."""
+    q, k, v = (t[0] for t in target.qkv(1, 161, 161, 5))
+    mask = torch.ones(161, dtype=torch.bool, device=q.device)
+    layout = foveal.Packed(target.integers(0, 129, 1, 161))
+    with poisoned_allocations():
+        out, *_ = with_gradients(target.attention, q, k, v, mask=mask, sequences=layout, deterministic=False)
+    alone = target.attention(q[None, :1], k[None, :129], v[None, :129])
+    torch.testing.assert_close(out[:1], alone[0])  # the one row that only the first sequence holds
 
 
 @on(TRITON)

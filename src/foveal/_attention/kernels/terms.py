@@ -180,4 +180,4 @@ def plan_terms(
 
 
 def _row_vector(buffer: Buffer | None) -> RowVector | None:
-    return None if buffer is None else RowVector(buffer, *map(Wide, buffer.strides))
+    return None if buffer is None else RowVector(buffer.unaligned(), *map(Wide, buffer.strides))

@@ -19,6 +19,13 @@ class Span(NamedTuple):
     edge: tl.tensor  # the window's left bound, kept apart because sink tokens escape it
 
 
+class Listing(NamedTuple):
+    """A survey's list of tiles. Where wrong offsets make sequences overlap it may hold anything, so it is clamped."""
+
+    at: tl.tensor
+    last_tile: tl.tensor
+
+
 class Walk(NamedTuple):
     """The streamed tiles that an owned tile meets: `lead` tiles from the start, then a run from `first`."""
 
@@ -27,7 +34,7 @@ class Walk(NamedTuple):
     first: tl.tensor
     clear_start: tl.tensor  # between these positions the rule hides nothing
     clear_stop: tl.tensor
-    listed: tl.tensor  # with a survey, where its list of tiles is
+    listing: tl.tuple  # empty without a survey
 
 
 class Positions(NamedTuple):
@@ -84,13 +91,19 @@ def walk_by_rule(first_row: tl.tensor, ROWS: tl.constexpr, sequence: Sequence, r
     first = tl.minimum(start, stop) // cfg.step
     if not cfg.by_keys and rule.sink_tokens is not None:
         lead = tl.where(low.start < rule.sink_tokens, tl.minimum(tl.cdiv(rule.sink_tokens, cfg.step), first), 0)
-    return Walk(lead + tl.cdiv(stop, cfg.step) - first, lead, first, clear_start, clear_stop, first_row * 0)
+    return Walk(lead + tl.cdiv(stop, cfg.step) - first, lead, first, clear_start, clear_stop, ())
 
 
 @triton.jit
 def list_of(survey: Survey, work: Work, head: tl.tensor, layout: Layout, cfg: tl.constexpr) -> tl.tensor:
     slot = owned_first_slot(layout, work.sequence, cfg) + work.tile
     return work.sequence * survey.sequence_stride + head * survey.head_stride + slot * survey.tile_stride
+
+
+@triton.jit
+def _at_most(value: tl.tensor, most: tl.tensor) -> tl.tensor:
+    """A negative value counts as huge."""
+    return tl.minimum(value.to(tl.uint32), most.to(tl.uint32)).to(tl.int32)
 
 
 @triton.jit
@@ -101,8 +114,10 @@ def walk_of(
     if survey is None:
         return walk
     else:
-        listed = list_of(survey, work, head, problem.layout, cfg)
-        return Walk(tl.load(survey.lists + listed), walk.lead, walk.first, walk.clear_start, walk.clear_stop, listed)
+        streamed = sequence.q_length if cfg.by_keys else sequence.k_length
+        listing = Listing(list_of(survey, work, head, problem.layout, cfg), tl.maximum(streamed - 1, 0) // cfg.step)
+        steps = _at_most(tl.load(survey.lists + listing.at), walk.steps)
+        return Walk(steps, walk.lead, walk.first, walk.clear_start, walk.clear_stop, listing)
 
 
 @triton.jit
@@ -113,7 +128,7 @@ def narrowed(
     own = walk_by_rule(first_row, ROWS, sequence, rule, cfg)
     steps = walk.lead + (own.first + own.steps - own.lead) - walk.first
     steps = tl.where(first_row < sequence.q_length, steps, 0)
-    return Walk(tl.minimum(steps, walk.steps), walk.lead, walk.first, own.clear_start, own.clear_stop, walk.listed)
+    return Walk(tl.minimum(steps, walk.steps), walk.lead, walk.first, own.clear_start, own.clear_stop, walk.listing)
 
 
 @triton.jit
@@ -123,8 +138,8 @@ def tile_at(walk: Walk, step: tl.tensor, survey: Survey, cfg: tl.constexpr) -> t
         start = tl.where(step < walk.lead, step, walk.first + step - walk.lead) * cfg.step
         return start, (start < walk.clear_start) | (start + cfg.step > walk.clear_stop)
     else:
-        entry = tl.load(survey.lists + walk.listed + 1 + step)
-        return (entry >> 1) * cfg.step, (entry & 1) != 0
+        entry = tl.load(survey.lists + walk.listing.at + 1 + step)
+        return _at_most(entry >> 1, walk.listing.last_tile) * cfg.step, (entry & 1) != 0
 
 
 @triton.jit

@@ -53,7 +53,7 @@ class Tally(NamedTuple):
 @gluon.jit
 def _never_empty(walk: Walk) -> Walk:
     """Where nothing is visible, one wholly hidden tile keeps the pipeline in step."""
-    return Walk(gl.maximum(walk.steps, 1), walk.lead, walk.first, walk.clear_start, walk.clear_stop, walk.listed)
+    return Walk(gl.maximum(walk.steps, 1), walk.lead, walk.first, walk.clear_start, walk.clear_stop, walk.listing)
 
 
 @gluon.jit

@@ -27,7 +27,6 @@ def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, 
     result, outputs = describe.allocate_result(plan, operands, keep_stats)
     plan_clearing(plan, problem, result.out, outputs=outputs)
     cfg = tuning.forward_pipeline(base, operands, options, plan.device, _can_stage_bias(operands))
-    cfg = tuning.tweaked(cfg)
     sources = _forward_sources(plan, operands, problem, base, cfg)
     cfg = _forward_fitted(cfg, sources, plan.device)
     out = outlet_of(result.out, cfg.v_widths, cfg.boxed)
@@ -50,7 +49,6 @@ def backward(
     plan_clearing(plan, problem, dq)
     plan_clearing(plan, problem, dk, dv, keys=True)
     for cfg, counter in zip(passes, counters, strict=False):
-        cfg = tuning.tweaked(cfg, "k" if cfg.by_keys else "q")
         sources = _backward_sources(operands, incoming.dout, terms, cfg)
         cfg = _backward_fitted(cfg, sources, plan.device)
         gradient = outlet_of(dk if cfg.by_keys else dq, cfg.widths, cfg.boxed)

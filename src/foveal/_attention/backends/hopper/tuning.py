@@ -14,11 +14,6 @@ from .maps import Source
 BARRIER_BYTES = 1024  # and the mailbox, and what the compiler hands to the warps
 SHORT_ROWS = 256  # keys
 LONG_ROWS = 1024  # keys seen, from which a third warpgroup pays at dim 64, and so does adding to dQ by keys
-OVERRIDE: dict = {}
-
-
-def tweaked(cfg, p=""):
-    return replace(cfg, **{k[len(p) :]: v for k, v in OVERRIDE.items() if k.startswith(p) and k[len(p) :] in vars(cfg)})
 
 
 @dataclass(frozen=True)
@@ -39,7 +34,7 @@ def forward_pipeline(base: Config, operands: Operands, options: Options, device:
     groups, step = _forward_shape(base, operands, options, staged_bias)
     if schedule_of(operands, replace(base, own=64)).total <= device.multiprocessors:
         groups = 1
-    elif base.widest <= 64 and operands.key_positions <= SHORT_ROWS and operands.q.dtype != FP8:
+    elif _has_short_rows(base, operands, options) and operands.q.dtype != FP8:
         step = 64
     return Pipeline(
         **asdict(replace(base, own=64 * groups, step=step)),
@@ -67,6 +62,13 @@ def _forward_shape(cfg: Config, operands: Operands, options: Options, staged_bia
     return 2, 128 if sum(cfg.widths) <= 192 and sum(cfg.v_widths) <= 128 else 64
 
 
+def _has_short_rows(cfg: Config, operands: Operands, options: Options) -> bool:
+    """So short that what a wide step wastes, past their end or on the diagonal, outweighs what it saves."""
+    if options.right == UNBOUNDED:
+        return cfg.widest <= 64 and operands.key_positions <= SHORT_ROWS
+    return cfg.widest <= 96 and operands.key_positions < LONG_ROWS
+
+
 def backward_passes(base: Config, operands: Operands, options: Options) -> list[Pipeline]:
     has_spare_registers = not (_reads_entries(operands) or options.softcap or options.dropout_p)
     wide_step = 128 if has_spare_registers else 64
@@ -79,14 +81,16 @@ def backward_passes(base: Config, operands: Operands, options: Options) -> list[
     if cfg.widest > 128:  # the two sums do not fit in the registers together
         for_dv = [replace(by_keys, makes_gradient=False, early_terms=min(by_keys.early_terms, 1))]
         by_keys = replace(by_keys, makes_dv=False)
-    if cfg.widest <= 192 and OVERRIDE.get("fused", _adding_dq_pays(operands, options)):  # wider tiles leave dS no room
+    if cfg.widest <= 192 and _adding_dq_pays(cfg, operands, options):  # wider tiles leave dS no room
         by_keys = _adding_dq(by_keys)
     by_keys = replace(by_keys, boxed=cfg.boxed and by_keys.widths == by_keys.v_widths)  # dK and dV share a box
     return [by_keys, *for_dv] if by_keys.adds_dq else [by_queries, by_keys, *for_dv]
 
 
-def _adding_dq_pays(operands: Operands, options: Options) -> bool:
-    least = LONG_ROWS // 2 if options.dropout_p else LONG_ROWS  # a second pass would draw again
+def _adding_dq_pays(cfg: Config, operands: Operands, options: Options) -> bool:
+    least = LONG_ROWS if cfg.widest <= 128 else 2 * LONG_ROWS
+    if options.dropout_p:  # a second pass would draw again
+        least //= 2
     if options.deterministic or _reads_entries(operands) or _keys_seen(operands, options) < least:
         return False
     # The sum of dQ pads each packed sequence, which must not take more memory than the tokens do.
