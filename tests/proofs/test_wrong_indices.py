@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import foveal
+from foveal.testing import assert_accurate, reference_attention
 
 from ..attention.cases import LONG_ALIGNED, LONG_ODD, VARIANTS, build, sizes_of
 from ..attention.targets import (
@@ -71,8 +72,8 @@ def test_a_mask_over_sequences_that_overlap(target):
     layout = foveal.Packed(target.integers(0, 129, 1, 161))
     with poisoned_allocations():
         out, *_ = with_gradients(target.attention, q, k, v, mask=mask, sequences=layout, deterministic=False)
-    alone = target.attention(q[None, :1], k[None, :129], v[None, :129])
-    torch.testing.assert_close(out[:1], alone[0])  # the one row that only the first sequence holds
+    alone = q[None, :1], k[None, :129], v[None, :129]  # the one row that only the first sequence holds
+    assert_accurate(out[None, :1], reference_attention(*alone), reference_attention(*alone, precision=q.dtype))
 
 
 @on(TRITON)
