@@ -152,6 +152,10 @@ def sizes_of(variant):
     return (*ODD, *(ALIGNED[:2] if variant.takes_any_length else ()), *DECODING_ODD)
 
 
+def long_size_of(variant):
+    return LONG_ALIGNED if variant.aligned else LONG_ODD
+
+
 def build(variant, size, device):
     """Q, K, V and the options of a case. Everything outside the sequences is NaN."""
     drawn = FP32 if variant.dtype == FP8 else variant.dtype

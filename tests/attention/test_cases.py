@@ -14,7 +14,7 @@ import foveal
 from foveal._attention.backends.torch import spans, tiles
 from foveal.testing import assert_attention_accurate
 
-from .cases import COVERING, FEATURES, LONG_ALIGNED, LONG_ODD, PLAIN, VARIANTS, Size, build, sizes_of
+from .cases import COVERING, FEATURES, PLAIN, VARIANTS, Size, build, long_size_of, sizes_of
 from .targets import CPU, EVERY, FP8, FULL, HOPPER, INTERPRETER, TORCH, poisoned_allocations, same_bits
 
 # The interpreter takes about a second for every twenty tiles.
@@ -26,7 +26,7 @@ INTERPRETED_DECODING = {"cover6", "fp8cache", "pages1"}
 def _sizes(target, variant):
     sizes = sizes_of(variant)
     if target == HOPPER:
-        sizes = (*sizes, LONG_ALIGNED if variant.aligned else LONG_ODD)
+        sizes = (*sizes, long_size_of(variant))
         return [size for size in sizes if variant.suits_hopper and not size.decoding]
     if target == TORCH:
         return sizes[1], sizes[-1]

@@ -14,7 +14,7 @@ import torch
 import foveal
 from foveal.testing import assert_accurate, reference_attention
 
-from ..attention.cases import LONG_ALIGNED, LONG_ODD, VARIANTS, build, sizes_of
+from ..attention.cases import VARIANTS, build, long_size_of, sizes_of
 from ..attention.targets import (
     CPU,
     FULL,
@@ -46,8 +46,8 @@ def _cases():
 
 @pytest.mark.parametrize(("target", "variant"), list(_cases()))
 def test_attention(target, variant):
-    rng, sizes, longest = random.Random(0), sizes_of(variant), LONG_ALIGNED if variant.aligned else LONG_ODD
-    for size in (sizes[0], longest if target == HOPPER else sizes[-1]):
+    rng, sizes = random.Random(0), sizes_of(variant)
+    for size in (sizes[0], long_size_of(variant) if target == HOPPER else sizes[-1]):
         *inputs, options = build(variant, size, target.device)
         inputs = [t.float().nan_to_num(0).to(t.dtype) for t in inputs]
         before, right = [t.clone() for t in inputs], options.pop("sequences")

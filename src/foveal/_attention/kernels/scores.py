@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .records import Problem, Table
-from .sequence import Sequence
+from .sequence import Sequence, at_most
 from .visibility import Positions, read_grid
 
 LOG2E = tl.constexpr(1.4426950408889634)
@@ -85,7 +85,7 @@ def biased(
 
 @triton.jit
 def _words(keys: tl.tensor, position: tl.tensor, count: int, problem: Problem) -> tl.tuple:
-    index = tl.minimum(position.to(tl.uint32), tl.cast(count - 1, tl.uint32))
+    index = at_most(position, count - 1)
     return tl.load(keys + index), tl.load(keys + problem.dropout.second_word + index)
 
 

@@ -32,6 +32,12 @@ def clamped(vector: Vector, index: tl.tensor, most: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def at_most(index: tl.tensor, most: tl.tensor) -> tl.tensor:
+    """In one instruction, and unsigned: a negative index counts as huge."""
+    return tl.minimum(index.to(tl.uint32), tl.cast(most, tl.uint32))
+
+
+@triton.jit
 def _extent(offsets: Vector, lengths: Vector, number: tl.tensor, rows: int) -> tl.tuple:
     start = number * 0
     length = start + rows
@@ -62,6 +68,15 @@ def sequence_at(layout: Layout, number: tl.tensor) -> Sequence:
     if layout.cache_rows is not None:
         k_batch = clamped(layout.cache_rows, number, layout.k_batches - 1)
     return Sequence(number, q_batch, q_start, q_length, k_batch, k_start, k_length, diagonal)
+
+
+@triton.jit
+def extent_of(sequence: Sequence, KEYS: tl.constexpr) -> tl.tuple:
+    """The batch, the start and the length of its keys or its queries."""
+    if KEYS:
+        return sequence.k_batch, sequence.k_start, sequence.k_length
+    else:
+        return sequence.q_batch, sequence.q_start, sequence.q_length
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .records import Grid, Layout, Problem, Rule, Survey
-from .sequence import Sequence, Work, owned_first_slot
+from .sequence import Sequence, Work, at_most, owned_first_slot
 
 NEVER = tl.constexpr(2**31 - 1)
 
@@ -101,12 +101,6 @@ def list_of(survey: Survey, work: Work, head: tl.tensor, layout: Layout, cfg: tl
 
 
 @triton.jit
-def _at_most(value: tl.tensor, most: tl.tensor) -> tl.tensor:
-    """A negative value counts as huge."""
-    return tl.minimum(value.to(tl.uint32), most.to(tl.uint32)).to(tl.int32)
-
-
-@triton.jit
 def walk_of(
     work: Work, head: tl.tensor, sequence: Sequence, problem: Problem, survey: Survey, cfg: tl.constexpr
 ) -> Walk:
@@ -116,7 +110,7 @@ def walk_of(
     else:
         streamed = sequence.q_length if cfg.by_keys else sequence.k_length
         listing = Listing(list_of(survey, work, head, problem.layout, cfg), tl.maximum(streamed - 1, 0) // cfg.step)
-        steps = _at_most(tl.load(survey.lists + listing.at), walk.steps)
+        steps = at_most(tl.load(survey.lists + listing.at), walk.steps).to(tl.int32)
         return Walk(steps, walk.lead, walk.first, walk.clear_start, walk.clear_stop, listing)
 
 
@@ -139,7 +133,7 @@ def tile_at(walk: Walk, step: tl.tensor, survey: Survey, cfg: tl.constexpr) -> t
         return start, (start < walk.clear_start) | (start + cfg.step > walk.clear_stop)
     else:
         entry = tl.load(survey.lists + walk.listing.at + 1 + step)
-        return _at_most(entry >> 1, walk.listing.last_tile) * cfg.step, (entry & 1) != 0
+        return at_most(entry >> 1, walk.listing.last_tile).to(tl.int32) * cfg.step, (entry & 1) != 0
 
 
 @triton.jit

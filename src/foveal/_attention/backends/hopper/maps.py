@@ -14,7 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...._runtime import Buffer, TensorMap
-from ...kernels.sequence import Sequence
+from ...kernels.sequence import Sequence, extent_of
 from . import rings
 from .rings import Ring
 
@@ -50,15 +50,6 @@ def by_sequence(tensor: Buffer, rows: int, widths: tuple[int, ...]) -> Source:
 
 def _swizzle(tensor: Buffer, width: int) -> int:
     return min(width * tensor.dtype.itemsize, 128)
-
-
-@gluon.jit
-def extent_of(sequence: Sequence, KEYS: gl.constexpr) -> gl.tuple:
-    """The batch, the start and the length of its keys or its queries."""
-    if KEYS:
-        return sequence.k_batch, sequence.k_start, sequence.k_length
-    else:
-        return sequence.q_batch, sequence.q_start, sequence.q_length
 
 
 @gluon.jit

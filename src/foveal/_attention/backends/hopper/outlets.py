@@ -14,10 +14,10 @@ from ...._runtime import Buffer
 from ...._runtime.gluon import tma_store, warpgroup_barrier
 from ...kernels.describe import view
 from ...kernels.records import View
-from ...kernels.sequence import Sequence
+from ...kernels.sequence import Sequence, extent_of
 from ...kernels.tiles import row_pointers
 from . import rings
-from .maps import Source, by_sequence, corner, extent_of
+from .maps import Source, by_sequence, corner
 from .products import ROWS, per_row, pinned, rows_from
 
 WIDEST_BOX = 128  # a wider piece leaves in halves

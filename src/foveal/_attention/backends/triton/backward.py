@@ -10,7 +10,7 @@ import triton.language as tl
 from ...kernels import tiles
 from ...kernels.records import Problem, Schedule, Survey, Terms, View
 from ...kernels.scores import biased, capped, dropped, factors_of, recomputed, through_cap, through_softmax
-from ...kernels.sequence import Sequence, locate, sequence_at
+from ...kernels.sequence import Sequence, extent_of, locate, sequence_at
 from ...kernels.terms import load_terms, terms_start
 from ...kernels.visibility import Positions, hide, tile_at, walk_of
 
@@ -20,12 +20,8 @@ def _rows(
     tensor: View, head: tl.tensor, start: tl.tensor, sequence: Sequence, ROWS: tl.constexpr, KEYS: tl.constexpr
 ) -> tl.tuple:
     lanes = tl.arange(0, ROWS)
-    if KEYS:
-        pointers = tiles.row_pointers(tensor, sequence.k_batch, head, sequence.k_start + start, lanes)
-        return pointers, start + lanes < sequence.k_length
-    else:
-        pointers = tiles.row_pointers(tensor, sequence.q_batch, head, sequence.q_start + start, lanes)
-        return pointers, start + lanes < sequence.q_length
+    batch, first, length = extent_of(sequence, KEYS)
+    return tiles.row_pointers(tensor, batch, head, first + start, lanes), start + lanes < length
 
 
 @triton.jit
