@@ -12,7 +12,7 @@ import triton
 import foveal
 from foveal._attention import dispatch
 from foveal._attention.api import normalised
-from foveal._runtime import KernelCompileError, Plan, assembler, compiler, triton_version
+from foveal._runtime import KernelCompileError, Plan, assembler, compiler, signature, triton_version
 from foveal._runtime.plan import Launch
 from tests.compile.attention import integers, plans_of
 from tests.compile.cards import CARDS, meta
@@ -28,7 +28,7 @@ def compiling(monkeypatch):
         monkeypatch.setattr(compiler, "_compile", lambda kernel, *_: function(kernel.fn) or BINARY)
 
     monkeypatch.setattr(compiler, "_entries", {})
-    monkeypatch.setattr(compiler, "signature_of", lambda launch: (repr(launch.arguments.get("cfg")), None))
+    monkeypatch.setattr(signature, "signature_of", lambda launch: (repr(launch.arguments.get("cfg")), None))
     return replace
 
 

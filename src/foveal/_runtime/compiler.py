@@ -13,7 +13,7 @@ from triton.compiler import ASTSource
 from .assembler import assembler_for
 from .device import Device
 from .plan import KernelCompileError, KernelTooLargeError, Launch
-from .signature import Path, Signature, as_constant, signature_of
+from .signature import Path, Signature, as_constant
 
 Binary = Any  # Triton's CompiledKernel
 Task = Callable[[], object]
@@ -51,7 +51,7 @@ def compile_launches(launches: Sequence[Launch], device: Device, meanwhile: Task
 
 
 def _entry_of(launch: Launch, device: Device) -> _Entry:
-    signature = signature_of(launch)[0]
+    signature = launch.bound[0]
     key = (launch.kernel.fn, device, signature, tuple(launch.options.items()))
     return _entries.get(key) or _entries.setdefault(key, _Entry(launch, signature, device))
 

@@ -12,7 +12,7 @@ from . import driver
 from .arguments import Buffer, TensorMap
 from .compiler import Binary
 from .plan import KernelCompileError, Launch, rebuilt
-from .signature import as_constant, signature_of
+from .signature import as_constant
 
 SCALARS = {"i32": c_int32, "i64": c_int64, "fp32": c_float}
 SCRATCH_POINTERS = 2  # Triton ends every kernel's parameters with them
@@ -44,7 +44,7 @@ def parameters_of(launch: Launch, binary: Binary) -> tuple[list[Any], list[tuple
     parameters: list[Any] = []
     pointers = []
     layouts = iter(binary.metadata.tensordesc_meta or ())
-    for kind, value in signature_of(launch)[1]:
+    for kind, value in launch.bound[1]:
         if isinstance(value, TensorMap):
             buffer, layout = value.buffer, next(layouts)
             address = driver.tensor_map(

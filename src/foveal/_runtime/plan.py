@@ -9,6 +9,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from .device import Device, device_of
 
 if TYPE_CHECKING:
     from .compiler import Binary
+    from .signature import Signature
 
 PLANS_KEPT = 1024
 _GUARDS: Any = torch._C._dynamo.guards
@@ -31,11 +33,19 @@ class KernelTooLargeError(KernelCompileError):
     """A kernel needs more shared memory than the device has."""
 
 
-class Launch(NamedTuple):
+@dataclass(frozen=True)
+class Launch:
     kernel: Any
     grid: tuple[int, int, int]
     arguments: dict[str, Any]  # in the order of the kernel's parameters
     options: dict[str, Any]  # num_warps and the like, and `unpipelined`: see assembler.py
+
+    @functools.cached_property
+    def bound(self) -> tuple["Signature", list[tuple[str, Any]]]:
+        """Its `signature_of`, which both the compiler and the launcher need."""
+        from .signature import signature_of
+
+        return signature_of(self)
 
 
 class Allocation(NamedTuple):
