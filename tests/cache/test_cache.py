@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import foveal
-from foveal._attention.cache import checks, portable
+from foveal._attention.cache import checks
+from foveal._attention.cache.backends import torch as portable
 from foveal.testing import offsets_of, paged_cache
 from tests.attention.targets import CPU, INTERPRETER, TORCH, TRITON, Target, on, same_bits
 
@@ -172,7 +173,9 @@ def test_nothing_to_append(target, batch, new):
 def test_tokens_without_a_place_are_dropped(target, layout):
     """The host never sees these values on a GPU, so here the check that it would make of them is left out."""
     append = (
-        portable.append if target.backend == "torch" else pytest.importorskip("foveal._attention.cache.fused").append
+        portable.append
+        if target.backend == "torch"
+        else pytest.importorskip("foveal._attention.cache.backends.triton").append
     )
     lengths = torch.tensor([7, 8, 2**40, -1, 0, 0, 2**32], device=target.device)
     places = torch.tensor([0, 1, 2, 3, -1, 2**32 + 4, 5], device=target.device)
@@ -264,7 +267,7 @@ def test_bad_input_raises_and_writes_nothing(change, error, message):
 
 
 def test_opcheck(monkeypatch):
-    from foveal._attention.cache import operator
+    from foveal._attention.cache import op as operator
 
     monkeypatch.setattr(operator, "_operator", lambda *args: seen.extend(args) or (None, None))
     (arguments, keywords), seen = problem(CPU, (40 - 1,) * 2), []

@@ -1,7 +1,7 @@
 import torch
 
 from foveal._attention.cache import checks
-from foveal._attention.cache.fused import append
+from foveal._attention.cache.backends.triton import append
 
 from .attention import integers
 from .cards import CARDS, meta

@@ -2,7 +2,7 @@ import re
 
 import torch
 
-from foveal._merge.fused import backward, forward
+from foveal._merge.backends.triton.plans import backward, forward
 
 from .cards import CARDS, dump, meta, registers_and_spills
 

@@ -2,7 +2,7 @@ import re
 
 import torch
 
-from foveal._softmax.plans import LONGEST_WHOLE_ROW, backward, forward
+from foveal._softmax.backends.triton.plans import LONGEST_WHOLE_ROW, backward, forward
 
 from .cards import CARDS, dump, meta, registers_and_spills
 

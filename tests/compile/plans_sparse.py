@@ -2,8 +2,8 @@ import torch
 
 from foveal._runtime import triton_version
 from foveal.sparse import Pattern
-from foveal.sparse._triton import plans as families
-from foveal.sparse._triton import schedules, tuning
+from foveal.sparse._backends.triton import plans as families
+from foveal.sparse._backends.triton import schedules, tuning
 
 from .cards import CARDS, meta, registers_and_spills
 

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import foveal
-from foveal._merge import operator, portable
+from foveal._merge import op as operator
+from foveal._merge.backends import torch as portable
 from foveal.testing import assert_accurate, random_qkv, reference_attention
 
 DENSE, PACKED, GROUPED = (2, 5, 3, 32), (7, 3, 16), (2, 3, 2, 2, 64)

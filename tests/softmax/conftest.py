@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from foveal._softmax import fallback, operator
+from foveal._softmax import op as operator
+from foveal._softmax.backends import torch as fallback
 
 
 @pytest.fixture(params=["triton", "torch"])

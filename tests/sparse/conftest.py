@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from foveal.sparse import _operators
+from foveal.sparse import _op
 
 
 @pytest.fixture(params=["torch", "triton"])
@@ -23,10 +23,10 @@ def way(request, monkeypatch):
 
 def _kernel_device(monkeypatch):
     pytest.importorskip("triton")
-    from foveal.sparse._triton import schedules
+    from foveal.sparse._backends.triton import schedules
 
     monkeypatch.setattr(schedules, "LONGEST_RUN", 8)  # so that small patterns have split rows
     if torch.cuda.is_available():
         return "cuda"
-    monkeypatch.setattr(_operators, "objections", lambda place, dtype: ())
+    monkeypatch.setattr(_op, "objections", lambda place, dtype: ())
     return "cpu"

@@ -9,7 +9,7 @@ from .._runtime import autocast_inputs
 from . import checks, shortcut
 from .dispatch import Explanation, explanation
 from .dropout import with_fresh_dropout
-from .operator import attend, in_public_layout
+from .op import attend, in_public_layout
 from .problem import MAX_LENGTH, Operands, Options
 from .sequences import Packed, Padded, Paged
 

@@ -54,7 +54,7 @@ def has_no_scores(operands: Operands) -> bool:
 
 
 def _fastest_first(operands: Operands, options: Options, device: Device) -> list[str]:
-    if device.place.type != "cuda" or has_no_scores(operands):
+    if device.torch_device.type != "cuda" or has_no_scores(operands):
         return ["torch"]
     if decoding_rows(operands, options):
         return ["triton", "torch"]

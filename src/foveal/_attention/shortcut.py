@@ -14,7 +14,7 @@ from torch import Tensor
 from .._runtime import PLANS_KEPT, is_transformed, recogniser
 from . import dispatch
 from .backends import torch as torch_backend
-from .operator import attend_backward
+from .op import attend_backward
 from .problem import Incoming, Operands, Options
 
 Run = Callable[[Sequence[Tensor]], Sequence[Any]]

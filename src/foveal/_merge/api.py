@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .layout import lse_shape_of
-from .operator import merged
+from .op import merged
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 

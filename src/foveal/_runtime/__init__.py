@@ -3,8 +3,8 @@
 Nothing here imports Triton until a kernel is launched.
 """
 
-from .arguments import Buffer, Multiple, Stride, TensorMap, Wide, cdiv, dense, describe, next_power_of_2
-from .device import Device, device_of, triton_objections, triton_version
+from .arguments import Buffer, Divisible, Int64, Stride, TensorMap, cdiv, dense, describe, next_power_of_2
+from .device import Device, device_of, triton_unsupported_reasons, triton_version
 from .operator import Operator, autocast_inputs, is_transformed, needs_dispatcher, recogniser, tf32_allowed
 from .plan import PLANS_KEPT, KernelCompileError, KernelTooLargeError, Plan, planned
 
@@ -12,14 +12,14 @@ __all__ = [
     "PLANS_KEPT",
     "Buffer",
     "Device",
+    "Divisible",
+    "Int64",
     "KernelCompileError",
     "KernelTooLargeError",
-    "Multiple",
     "Operator",
     "Plan",
     "Stride",
     "TensorMap",
-    "Wide",
     "autocast_inputs",
     "cdiv",
     "dense",
@@ -31,6 +31,6 @@ __all__ = [
     "planned",
     "recogniser",
     "tf32_allowed",
-    "triton_objections",
+    "triton_unsupported_reasons",
     "triton_version",
 ]

@@ -5,9 +5,9 @@
 | `Buffer` | a pointer | its dtype or 16-byte alignment changes |
 | `TensorMap` | a TMA descriptor | its dtype or tile changes |
 | `int`, `float` | int32 (int64 if need be), fp32 | never |
-| `Wide` | int64 | never |
-| `Multiple` | int32 (int64 if need be) | it changes class: a multiple of 16, of 8, of 4, or none |
-| `Stride` | int64, or the constant 1 | as `Multiple`, or it becomes 1 |
+| `Int64` | int64 | never |
+| `Divisible` | int32 (int64 if need be) | it changes class: a multiple of 16, of 8, of 4, or none |
+| `Stride` | int64, or the constant 1 | as `Divisible`, or it becomes 1 |
 | a tuple, named or not | a tuple of the above | |
 | `None`, a `bool`, and anything given to a `constexpr` parameter | a constant | it changes |
 """
@@ -20,11 +20,11 @@ import torch
 Description = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, bool]
 
 
-class Wide(int):
+class Int64(int):
     """An integer that takes part in address arithmetic, but says nothing useful about alignment."""
 
 
-class Multiple(int):
+class Divisible(int):
     """A length whose divisibility lets masked loads and stores be vectorised."""
 
 

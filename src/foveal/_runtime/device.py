@@ -13,7 +13,7 @@ OLDEST_TRITON = (3, 6)
 
 @dataclass(frozen=True)
 class Device:
-    place: torch.device
+    torch_device: torch.device
     name: str
     capability: int = 0  # 90 for sm_90; 0 for anything but an NVIDIA GPU
     multiprocessors: int = 8
@@ -54,10 +54,10 @@ def triton_version() -> tuple[int, int] | None:
 
 
 @functools.cache
-def triton_objections(device: Device) -> tuple[str, ...]:
+def triton_unsupported_reasons(device: Device) -> tuple[str, ...]:
     """Why Triton kernels cannot run on this device; empty if they can."""
-    if device.place.type != "cuda" and not device.interpreted:
-        return (f"needs a CUDA GPU, and the tensors are on {device.place}",)
+    if device.torch_device.type != "cuda" and not device.interpreted:
+        return (f"needs a CUDA GPU, and the tensors are on {device.torch_device}",)
     version = triton_version()
     if version is None:
         return ("needs Triton: pip install triton",)

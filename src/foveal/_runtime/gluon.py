@@ -16,9 +16,9 @@ __all__ = [
     "REGISTERS",
     "GluonASTSource",
     "descriptor_type",
-    "specialise",
     "tma_load",
     "tma_store",
+    "warp_specialize",
     "warpgroup_barrier",
 ]
 
@@ -35,7 +35,7 @@ REGISTERS = {1: Registers(168, 248, 88), 2: Registers(168, 240, 24), 3: Register
 
 
 @builtin
-def specialise(
+def warp_specialize(
     produce: Any,
     producer_args: Any,
     consume: Any,

@@ -62,7 +62,7 @@ class Plan:
         self.launches: list[Launch] = []
         self._inputs = 0
         self._allocations: list[Allocation] = []
-        self._gpu = device.place.index
+        self._gpu = device.torch_device.index
         self._pick_results = _picker(None)
         self._launchers: list[Callable[[list[int], int], None]] | None = None
 
@@ -114,7 +114,7 @@ class Plan:
             from .launcher import Launcher
 
             compiled = zip(self.launches, self.compile(), strict=True)
-            with torch.cuda.device(self.device.place):
+            with torch.cuda.device(self.device.torch_device):
                 self._launchers = [Launcher(launch, binary, self._gpu).launch for launch, binary in compiled]
 
     def run(self, inputs: Sequence[torch.Tensor]) -> Any:
@@ -144,7 +144,7 @@ class Plan:
         return self._pick_results([*tensors, None])
 
     def _empty_strided(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty_strided(shape, strides, dtype=dtype, device=self.device.place)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self.device.torch_device)
 
 
 def _picker(results: Buffer | Sequence[Buffer | None] | None) -> Callable[[list[Any]], Any]:

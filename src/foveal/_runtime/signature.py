@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from .arguments import Buffer, Multiple, Stride, TensorMap, Wide
+from .arguments import Buffer, Divisible, Int64, Stride, TensorMap
 from .plan import Launch, rebuilt
 
 Path = tuple[int, ...]
@@ -54,13 +54,13 @@ def signature_of(launch: Launch) -> tuple[Signature, list[tuple[str, Any]]]:
 
     def visit(value: Any, path: Path, constant: bool = False) -> Any:
         if constant or value is None or isinstance(value, bool) or (isinstance(value, Stride) and value == 1):
-            constants.append((path, int(value) if isinstance(value, (Stride, Multiple, Wide)) else value))
+            constants.append((path, int(value) if isinstance(value, (Stride, Divisible, Int64)) else value))
             return "constexpr"
         if isinstance(value, tuple):
             return rebuilt(value, [visit(item, (*path, i)) for i, item in enumerate(value)])
         if isinstance(value, Buffer) and value.aligned:
             divisors.append((path, 16))
-        elif isinstance(value, (Stride, Multiple)) and value % 4 == 0:
+        elif isinstance(value, (Stride, Divisible)) and value % 4 == 0:
             divisors.append((path, math.gcd(value, 16)))
         passed.append((_type_name(value), value))
         return passed[-1][0]
@@ -80,5 +80,5 @@ def _type_name(value: Any) -> str:
     if isinstance(value, float):
         return "fp32"
     if isinstance(value, int):
-        return "i64" if isinstance(value, (Stride, Wide)) or not -(2**31) <= value < 2**31 else "i32"
+        return "i64" if isinstance(value, (Stride, Int64)) or not -(2**31) <= value < 2**31 else "i32"
     raise TypeError(f"a kernel cannot be passed {value!r} at run time")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import operator
+from . import op
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 LARGEST_SCALE = 1e38  # it is an fp32 number in the kernels, even after a change of base
@@ -25,14 +25,14 @@ def softmax(x: Tensor, mask: Tensor | None = None, *, scale: float = 1.0, causal
     """
     _check_scores("x", x, causal)
     _check_mask(mask, (torch.bool,), x)
-    return operator.forward(x, mask, 0, _checked_scale(scale), bool(causal))
+    return op.forward(x, mask, 0, _checked_scale(scale), bool(causal))
 
 
 def softmax_hiding(x: Tensor, hidden: Tensor | None, *, scale: float = 1.0, causal: bool = False) -> Tensor:
     """`softmax` with Megatron's kind of mask: boolean or uint8, in which exactly 1 hides an entry."""
     _check_scores("input", x, causal)
     _check_mask(hidden, (torch.bool, torch.uint8), x)
-    return operator.forward(x, hidden, 1, _checked_scale(scale), bool(causal))
+    return op.forward(x, hidden, 1, _checked_scale(scale), bool(causal))
 
 
 def softmax_backward(grad: Tensor, y: Tensor, *, scale: float = 1.0, causal: bool = False) -> Tensor:
@@ -45,7 +45,7 @@ def softmax_backward(grad: Tensor, y: Tensor, *, scale: float = 1.0, causal: boo
         )
     if grad.dtype != y.dtype:
         raise TypeError(f"grad must have y's dtype, {y.dtype}, got {grad.dtype}")
-    return operator.backward(grad, y, _checked_scale(scale), bool(causal))
+    return op.backward(grad, y, _checked_scale(scale), bool(causal))
 
 
 def _check_scores(name: str, scores: Any, causal: Any) -> None:

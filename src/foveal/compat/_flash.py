@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from .._attention.operator import attend, in_public_layout
+from .._attention.op import attend, in_public_layout
 from .._attention.problem import FP8, Operands, Options
 from ._offer import InvalidInput
 from ._problem import autocasting

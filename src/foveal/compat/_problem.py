@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._attention import checks
 from .._attention.api import checked_options, with_scores
-from .._attention.operator import attend_backward
+from .._attention.op import attend_backward
 from .._attention.problem import Gradients, Incoming, Operands, Options
 from .._attention.sequences import Packed, Padded, Paged
 

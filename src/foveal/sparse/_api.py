@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import autocast_inputs
-from . import _operators
+from . import _op
 from ._calls import noted, repeat
 from ._pattern import Pattern
 
@@ -32,7 +32,7 @@ def sddmm(a: Tensor, b: Tensor, pattern: Pattern, *, strategy: str | None = None
         raise _wrong_shape("a", a, f"(batch, {height}, K)", pattern)
     if b.shape != (a_shape[0], width, a_shape[2]):
         raise _wrong_shape("b", b, f"({a_shape[0]}, {width}, {a_shape[2]})", pattern)
-    return noted(_operators.sddmm(a, b, *indices, strategy), "sddmm", pattern, (a, b), strategy)
+    return noted(_op.sddmm(a, b, *indices, strategy), "sddmm", pattern, (a, b), strategy)
 
 
 def softmax(values: Tensor, pattern: Pattern) -> Tensor:
@@ -42,7 +42,7 @@ def softmax(values: Tensor, pattern: Pattern) -> Tensor:
     indices = _indices_of(pattern)
     (values,) = _checked(indices, ("values",), values, autocast=False)
     _check_values(values, pattern)
-    return noted(_operators.softmax(values, *indices), "softmax", pattern, (values,))
+    return noted(_op.softmax(values, *indices), "softmax", pattern, (values,))
 
 
 def spmm(values: Tensor, pattern: Pattern, dense: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ def spmm(values: Tensor, pattern: Pattern, dense: Tensor) -> Tensor:
     _check_values(values, pattern)
     if dense.ndim != 3 or dense.shape[:2] != (values.shape[0], pattern.shape[1]):
         raise _wrong_shape("dense", dense, f"({values.shape[0]}, {pattern.shape[1]}, K)", pattern)
-    return noted(_operators.spmm(values, dense, *indices, False), "spmm", pattern, (values, dense))
+    return noted(_op.spmm(values, dense, *indices, False), "spmm", pattern, (values, dense))
 
 
 def attention(
@@ -80,7 +80,7 @@ def attention(
     if dim == 0:
         raise ValueError(f"q's dim must be at least 1, got shape {tuple(q.shape)}")
     scale = dim**-0.5 if scale is None else _checked_scale(scale)
-    return _operators.attention(q, k, v, *indices, scale, _checked_strategy(strategy))[0]
+    return _op.attention(q, k, v, *indices, scale, _checked_strategy(strategy))[0]
 
 
 def _indices_of(pattern: Pattern) -> tuple[Tensor, Tensor, int]:

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from ..._runtime import autocast_inputs
 from ..api import checked_options, with_scores
-from ..operator import attend, in_public_layout
+from ..op import attend, in_public_layout
 from ..problem import FP8
-from . import checks, portable
-from .operator import append_and_attend
+from . import checks
+from .backends import torch as portable
+from .op import append_and_attend
 
 
 def attention_with_cache(

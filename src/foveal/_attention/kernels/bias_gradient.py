@@ -6,7 +6,7 @@ from dataclasses import replace
 import triton
 import triton.language as tl
 
-from ..._runtime import Buffer, Multiple, Plan, cdiv
+from ..._runtime import Buffer, Divisible, Plan, cdiv
 from ..problem import Incoming, Operands
 from . import tiles
 from .describe import view
@@ -108,6 +108,6 @@ def plan_bias_gradient(
     dbias = plan.empty(operands.bias.shape, operands.bias.dtype)
     inputs = tuple(map(view, (operands.q, operands.k, operands.v, incoming.dout)))
     grid = (batches * heads * cdiv(rows, size) * cdiv(columns, size),)
-    shape = (batches, heads, rows, Multiple(columns))
+    shape = (batches, heads, rows, Divisible(columns))
     plan.launch(bias_gradient, grid, inputs, terms, dbias, shape, problem, cfg, num_stages=1, unpipelined=True)
     return dbias

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..._runtime import Buffer, Device, Multiple, Plan, Wide, cdiv, next_power_of_2
+from ..._runtime import Buffer, Device, Divisible, Int64, Plan, cdiv, next_power_of_2
 from ..dropout import keep_gain, keep_threshold
 from ..problem import FP8, UNBOUNDED, Operands, Options, Result
 from .records import Config, Dropout, Grid, Layout, Problem, RowOutputs, Rule, Schedule, Scoring, Table, Vector, View
@@ -142,15 +142,15 @@ def _dropout(operands: Operands, options: Options) -> Dropout | None:
     if keys is None:
         return None
     rows, p = math.prod(operands.lse_shape), options.dropout_p
-    return Dropout(keys, keys[0][rows].unaligned(), Wide(keys.strides[0]), keep_threshold(p), keep_gain(p))
+    return Dropout(keys, keys[0][rows].unaligned(), Int64(keys.strides[0]), keep_threshold(p), keep_gain(p))
 
 
 def _table(buffer: Buffer | None) -> Any:
-    return buffer and (Vector if buffer.ndim == 1 else Table)(buffer.unaligned(), *map(Wide, buffer.strides))
+    return buffer and (Vector if buffer.ndim == 1 else Table)(buffer.unaligned(), *map(Int64, buffer.strides))
 
 
 def _grid(buffer: Buffer | None, operands: Operands) -> Grid | None:
     if buffer is None:
         return None
     batch, head, row, column = buffer.strides
-    return Grid(buffer, batch, head, row, column, Multiple(operands.key_positions), row != 0)
+    return Grid(buffer, batch, head, row, column, Divisible(operands.key_positions), row != 0)

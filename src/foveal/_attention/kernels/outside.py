@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..._runtime import Buffer, Multiple, Plan, cdiv
+from ..._runtime import Buffer, Divisible, Plan, cdiv
 from .records import Problem, RowOutputs
 from .sequence import last_at_or_before, sequence_at
 
@@ -58,7 +58,7 @@ def plan_clearing(
         bounds = (layout.cu_seqlens_q, layout.q_lengths, layout.blind_margin)
     if any(bound is not None for bound in bounds):
         batch, rows = tensors[0].shape[:2]
-        widths = tuple(Multiple(tensor.shape[2] * tensor.shape[3]) for tensor in tensors)
+        widths = tuple(Divisible(tensor.shape[2] * tensor.shape[3]) for tensor in tensors)
         plan.launch(
             clear_outside, (batch * cdiv(rows, ROWS.value),), tensors, widths, outputs or RowOutputs(), problem, keys
         )

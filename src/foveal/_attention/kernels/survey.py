@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._runtime import Plan, Wide, cdiv
+from ..._runtime import Int64, Plan, cdiv
 from ..problem import Operands
 from .records import Config, Problem, Schedule, Survey
 from .sequence import locate, owned_rows, sequence_at
@@ -50,7 +50,7 @@ def plan_survey(plan: Plan, operands: Operands, problem: Problem, schedule: Sche
     length = 1 + cdiv(operands.q.shape[1] if cfg.by_keys else operands.key_positions, cfg.step)
     # Lists are found by query head, so those of heads that share a tile stay unused.
     shape = (sequences, operands.mask.shape[1], schedule.tiles, length)
-    strides = [Wide(math.prod(shape[axis + 1 :]) if shape[axis] > 1 else 0) for axis in range(3)]
+    strides = [Int64(math.prod(shape[axis + 1 :]) if shape[axis] > 1 else 0) for axis in range(3)]
     survey = Survey(plan.empty(shape, torch.int32), *strides)
     total = sequences * heads * schedule.tiles
     schedule = Schedule(total, schedule.tiles, heads, fold, lead=heads - 1 if packed else sequences * heads)

@@ -15,8 +15,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._runtime import Buffer, Multiple, Plan, Wide
-from ..._runtime.handover import overlaps, take_over
+from ..._runtime import Buffer, Divisible, Int64, Plan
+from ..._runtime.pdl import pdl_wait_and_launch, supports_pdl
 from ..problem import Incoming, Operands
 from . import tiles
 from .describe import schedule_of, view
@@ -99,11 +99,11 @@ def prepare_terms(
     problem: Problem,
     schedule: Schedule,
     cfg: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Also zeroes the sums of dQ, and leaves each block's share of its sink logit's gradient."""
-    if OVERLAP:
-        take_over()
+    if PDL:
+        pdl_wait_and_launch()
     SLICES: tl.constexpr = PADDING // SLICE
     index, part = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES
     work = locate(index, schedule, problem.layout, cfg)
@@ -166,13 +166,13 @@ def plan_terms(
     rows = schedule.tiles * PADDING.value
     planes = plan.empty((3 if problem.dropout is None else 5, batch, heads, rows), torch.float32)
     dq_sums = plan.empty((batch, heads, rows, sum(cfg.widths)), torch.float32) if sums_dq else None
-    terms = Terms(planes, Multiple(batch * heads * rows), Multiple(rows), dq_sums)
+    terms = Terms(planes, Divisible(batch * heads * rows), Divisible(rows), dq_sums)
     blocks = schedule.total * PADDING.value // SLICE.value
     shares = None if operands.sink_logits is None else plan.empty((blocks // heads, heads), torch.float32)
     stats = (None, None) if incoming.stats is None else (incoming.stats[0], incoming.stats[1])
     saved = RowOutputs(*map(_row_vector, (incoming.lse, *stats)))
     tensors = (view(incoming.out), view(incoming.dout), _row_vector(incoming.dlse), saved, terms)
-    overlap = overlaps(plan.device)
+    overlap = supports_pdl(plan.device)
     plan.launch(
         prepare_terms, (blocks,), *tensors, anchored, shares, problem, schedule, cfg, overlap, launch_pdl=overlap
     )
@@ -180,4 +180,4 @@ def plan_terms(
 
 
 def _row_vector(buffer: Buffer | None) -> RowVector | None:
-    return None if buffer is None else RowVector(buffer.unaligned(), *map(Wide, buffer.strides))
+    return None if buffer is None else RowVector(buffer.unaligned(), *map(Int64, buffer.strides))

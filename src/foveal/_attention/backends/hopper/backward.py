@@ -9,8 +9,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from ...._runtime.gluon import specialise
-from ...._runtime.handover import take_over
+from ...._runtime.gluon import warp_specialize
+from ...._runtime.pdl import pdl_wait_and_launch
 from ...kernels.records import Problem, Schedule, Survey, Terms, View
 from ...kernels.scores import factors_of
 from ...kernels.sequence import Sequence, Work, sequence_at
@@ -192,8 +192,8 @@ def hopper_backward(
     exchange = query_gradient.exchange_for(sources.qk.maps[0].dtype, cfg) if cfg.adds_dq else ()
     boxes, mailbox = outlets.boxes_for(gradient, cfg), jobs.mailbox(cfg.groups)
     fence_async_shared()
-    take_over()
-    specialise(
+    pdl_wait_and_launch()
+    warp_specialize(
         _produce,
         (sources, pipes, mailbox, counter, problem, schedule, survey, cfg),
         _consume,

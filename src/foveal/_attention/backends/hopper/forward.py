@@ -9,8 +9,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 
-from ...._runtime.gluon import specialise, warpgroup_barrier
-from ...._runtime.handover import take_over
+from ...._runtime.gluon import warp_specialize, warpgroup_barrier
+from ...._runtime.pdl import pdl_wait_and_launch
 from ...kernels.records import Problem, RowOutputs, Schedule, Survey, View
 from ...kernels.scores import Factors, biased, capped, dropped, factors_of
 from ...kernels.sequence import Sequence, Work, sequence_at
@@ -332,8 +332,8 @@ def hopper_forward(
     )
     boxes, mailbox = outlets.boxes_for(out, cfg), jobs.mailbox(cfg.groups)
     fence_async_shared()
-    take_over()
-    specialise(
+    pdl_wait_and_launch()
+    warp_specialize(
         _produce,
         (sources, pipes, mailbox, counter, problem, schedule, survey, cfg),
         _consume,

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from ...._runtime import Buffer, Plan
 from ...._runtime.gluon import warpgroup_barrier
-from ...._runtime.handover import take_over
+from ...._runtime.pdl import pdl_wait_and_launch
 from ...kernels.records import Layout, Schedule
 from ...kernels.sequence import Work, locate
 from . import rings
@@ -19,7 +19,7 @@ WORDS = tl.constexpr(4)
 
 @triton.jit
 def reset_counters(words: tl.tensor) -> None:
-    take_over()
+    pdl_wait_and_launch()
     tl.store(words + tl.arange(0, WORDS), 0)
 
 

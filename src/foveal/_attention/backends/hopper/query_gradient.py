@@ -16,7 +16,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from ...._runtime import Buffer, Plan
-from ...._runtime.handover import take_over
+from ...._runtime.pdl import pdl_wait_and_launch
 from ...kernels import tiles
 from ...kernels.describe import schedule_of, view
 from ...kernels.records import Config, Problem, Schedule, Terms, View
@@ -86,7 +86,7 @@ def add_half(
 
 @triton.jit
 def round_query_gradient(terms: Terms, dq: View, problem: Problem, schedule: Schedule, cfg: tl.constexpr) -> None:
-    take_over()
+    pdl_wait_and_launch()
     # Backwards, because the last sums to be made are still in the cache.
     work = locate(schedule.total - 1 - tl.program_id(0), schedule, problem.layout, cfg)
     if work.tile < 0:

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from ...._runtime import Buffer, Device, triton_objections
+from ...._runtime import Buffer, Device, triton_unsupported_reasons
 from ...problem import FP8, Operands, Options
 
 MAX_DIM = 256
@@ -13,7 +13,7 @@ MAX_DIM = 256
 def objections(operands: Operands, options: Options, device: Device) -> list[str]:
     if device.capability != 90 or device.interpreted:
         return [f"needs a Hopper GPU such as the H100, and the tensors are on {device.name}"]
-    found = list(triton_objections(device))
+    found = list(triton_unsupported_reasons(device))
     q, k, v = operands[:3]
     if q.dtype not in (torch.float16, torch.bfloat16, FP8):
         found.append(f"takes fp16, bf16 and fp8, not {q.dtype}")

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ...._runtime import Device, Plan, cdiv, next_power_of_2
-from ...._runtime.handover import overlaps, take_over
+from ...._runtime.pdl import pdl_wait_and_launch, supports_pdl
 from ...kernels import tiles
 from ...kernels.records import Config, Problem, RowOutputs, Schedule, View
 from ...kernels.scores import LOG2E, factors_of
@@ -59,7 +59,7 @@ def plan_combining(
 ) -> None:
     grid = (schedule.total, min(cfg.own, problem.layout.queries * cfg.pack))
     most = max(next_power_of_2(partials.splits), 32) if partials.splits > 8 else 8
-    overlap, cfg = overlaps(plan.device), replace(cfg, step=0, page_size=0)
+    overlap, cfg = supports_pdl(plan.device), replace(cfg, step=0, page_size=0)
     plan.launch(combine_splits, grid, partials, out, outputs, problem, schedule, cfg, most, overlap, launch_pdl=overlap)
 
 
@@ -72,15 +72,15 @@ def combine_splits(
     schedule: Schedule,
     cfg: tl.constexpr,
     SPLITS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One block for each row."""
     work = locate(tl.program_id(0), schedule, problem.layout, cfg)
     sequence = sequence_at(problem.layout, work.sequence)
     query, head = owned_rows(work, schedule, tl.program_id(1) + tl.arange(0, 1), cfg)
     factors = factors_of(problem, sequence, work.head * cfg.pack // problem.group)
-    if OVERLAP:
-        take_over()
+    if PDL:
+        pdl_wait_and_launch()
     if (work.tile < 0) | (tl.max(query) >= sequence.q_length):
         return
     split = tl.arange(0, SPLITS)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...._runtime.handover import take_over
+from ...._runtime.pdl import pdl_wait_and_launch
 from ...kernels import tiles
 from ...kernels.records import Layout, Problem, RowOutputs, Schedule, Survey, View
 from ...kernels.scores import biased, capped, dropped, factors_of
@@ -69,10 +69,10 @@ def attention_forward(
     schedule: Schedule,
     survey: Survey,
     cfg: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    if OVERLAP:
-        take_over()
+    if PDL:
+        pdl_wait_and_launch()
     work = locate(tl.program_id(0), schedule, problem.layout, cfg)
     if work.tile < 0:
         return

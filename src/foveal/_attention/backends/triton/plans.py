@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from ...._runtime import Buffer, Device, KernelTooLargeError, Plan
-from ...._runtime.handover import overlaps
+from ...._runtime.pdl import supports_pdl
 from ...kernels import describe
 from ...kernels.bias_gradient import plan_bias_gradient
 from ...kernels.describe import view
@@ -35,7 +35,7 @@ def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, 
         schedule = describe.tuned_schedule(operands, options, device, cfg, cfg.pack)
         survey = plan_survey(plan, operands, problem, schedule, cfg)
         partials = decoding.allocate_partials(plan, operands, options, schedule.total, cfg) if rows else None
-        overlap = rows > 0 and overlaps(device)
+        overlap = rows > 0 and supports_pdl(device)
         inputs, results = map(view, operands[:3]), (view(result.out), outputs)
         plan.launch(
             attention_forward, (schedule.total, partials.splits if partials else 1), *inputs, *results, partials,

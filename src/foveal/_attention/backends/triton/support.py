@@ -2,14 +2,14 @@
 
 import torch
 
-from ...._runtime import Device, triton_objections
+from ...._runtime import Device, triton_unsupported_reasons
 from ...problem import FP8, Operands, Options
 
 MAX_DIM = 576
 
 
 def objections(operands: Operands, options: Options, device: Device) -> list[str]:
-    found = list(triton_objections(device))
+    found = list(triton_unsupported_reasons(device))
     q, v = operands.q, operands.v
     if q.dtype == torch.float64:
         found.append("has no fp64")

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .... import sparse
 from ....sparse._api import _check_values, _checked, _indices_of
 from ....sparse._indices import runs_of
-from ....sparse._operators import softmax_backward
+from ....sparse._op import softmax_backward
 
 
 class Entries(NamedTuple):

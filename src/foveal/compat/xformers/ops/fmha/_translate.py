@@ -8,7 +8,7 @@ from torch import Tensor
 from ....._attention import checks
 from ....._attention.api import attention, checked_options, with_scores
 from ....._attention.dropout import with_fresh_dropout
-from ....._attention.operator import attend
+from ....._attention.op import attend
 from ....._attention.problem import Operands, Options
 from ...._problem import autocasting, gradients, with_seeded_dropout
 from ._block_biases import BlockBias, BlockDiagonalMask

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ....._attention.operator import attend
+from ....._attention.op import attend
 from ...._offer import MAKER, refuse_others
 from ...._problem import new_rng_state
 from . import _lse, _translate, attn_bias

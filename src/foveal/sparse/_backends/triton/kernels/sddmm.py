@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ...._runtime.handover import take_over
+from ....._runtime.pdl import pdl_wait_and_launch
 from ..schedules import Picks, Tiles
 from .matrices import Matrices, Matrix, locate, matrix_at, starts
 from .tiles import block_at, columns_of, own, visit
@@ -75,15 +75,15 @@ def _totals(shares: tl.tuple, STEP: tl.constexpr) -> tl.tensor:
 @triton.jit
 def gathered(
     out: Matrices, a: Matrices, b: Matrices, table: tl.tensor, steps: int, all_steps: int, share: int,
-    DIM: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
+    DIM: tl.constexpr, STEP: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes a long stretch of steps, so that the panel of `b` which they share stays in its L1 cache."""
     first = tl.program_id(0).to(tl.int64) * share
     batch, step = (first // steps).to(tl.int32), (first % steps).to(tl.int32)
     lane = tl.arange(0, LANES)[None, :]
     upcoming = _segments(table, step, STEP)
-    if OVERLAP:  # the table was finished long ago
-        take_over()
+    if PDL:  # the table was finished long ago
+        pdl_wait_and_launch()
     for _ in range(tl.minimum(all_steps - first, share).to(tl.int32)):
         segments, wraps = upcoming, step + 1 == steps
         step = tl.where(wraps, 0, step + 1)
@@ -140,7 +140,7 @@ def _products_by_slices(
 @triton.jit
 def tiled(
     out: Matrices, a: Matrices, b: Matrices, tiles: Tiles, picks: Picks, blocks: int,
-    DIM: tl.constexpr, SLICED: tl.constexpr, PICKS: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
+    DIM: tl.constexpr, SLICED: tl.constexpr, PICKS: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program keeps a block's rows of `a` on chip, unless they are too long, and takes a share of its tiles."""
     place = locate(blocks, 1)
@@ -149,8 +149,8 @@ def tiled(
     first = tl.minimum(first + share * tl.program_id(1), end)
     results, left, right = matrix_at(out, place.batch, 0), matrix_at(a, place.batch, 0), matrix_at(b, place.batch, 0)
     columns, next_pick = columns_of(tiles, first, TILE), tl.load(picks.starts + first)
-    if OVERLAP:
-        take_over()
+    if PDL:
+        pdl_wait_and_launch()
     if not SLICED:
         x = own(left, rows, DIM)
     for tile in range(first, tl.minimum(first + share, end)):

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import Operator, device_of, triton_objections
-from . import fallback
+from .._runtime import Operator, device_of, triton_unsupported_reasons
+from .backends import torch as fallback
 
 
 @functools.cache
 def implementation(place: torch.device, dtype: torch.dtype) -> Any:
     """The module whose `forward` and `backward` serve such tensors."""
-    if dtype == torch.float64 or triton_objections(device_of(place)):
+    if dtype == torch.float64 or triton_unsupported_reasons(device_of(place)):
         return fallback
-    from . import plans
+    from .backends.triton import plans
 
     return plans
 

@@ -6,11 +6,11 @@ import triton.language as tl
 from .device import Device
 
 
-def overlaps(device: Device) -> bool:
+def supports_pdl(device: Device) -> bool:
     return device.capability >= 90
 
 
 @triton.jit
-def take_over() -> None:
+def pdl_wait_and_launch() -> None:
     """Wait until the kernel before has finished with memory, and let the next be launched early in turn."""
     tl.inline_asm_elementwise("griddepcontrol.wait; griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)

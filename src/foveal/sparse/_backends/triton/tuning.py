@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ..._runtime import Device, cdiv, next_power_of_2
-from .._structure import Structure
+from ...._runtime import Device, cdiv, next_power_of_2
+from ..._structure import Structure
 from .schedules import Survey
 
 WIDEST_TILED_ROWS = 512  # bytes of a key and its value together, padded

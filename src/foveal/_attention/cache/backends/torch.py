@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..problem import FP8, MAX_LENGTH, Operands
-from .records import FP8_MAX, NewTokens
+from ...problem import FP8, MAX_LENGTH, Operands
+from ..records import FP8_MAX, NewTokens
 
 
 class Tokens(NamedTuple):

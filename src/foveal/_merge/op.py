@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._runtime import Operator, device_of, needs_dispatcher, triton_objections
-from . import portable
+from .._runtime import Operator, device_of, needs_dispatcher, triton_unsupported_reasons
+from .backends import torch as portable
 from .layout import lse_shape_of
 
 
@@ -26,9 +26,9 @@ def merged(outs: list[Tensor], lses: list[Tensor], *options: Any) -> tuple[Tenso
 
 @functools.cache
 def _backend(place: torch.device, *dtypes: torch.dtype) -> Any:
-    if torch.float64 in dtypes or triton_objections(device_of(place)):
+    if torch.float64 in dtypes or triton_unsupported_reasons(device_of(place)):
         return portable
-    return importlib.import_module(".fused", __package__)
+    return importlib.import_module(".backends.triton.plans", __package__)
 
 
 def _run_forward(

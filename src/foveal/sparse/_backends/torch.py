@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ._structure import Structure
+from .._structure import Structure
 
 GATHERED_ELEMENTS = 1 << 20  # in each temporary
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .layout import length_axis
+from ..layout import length_axis
 
 Chunks = Tensor | list[Tensor]
 

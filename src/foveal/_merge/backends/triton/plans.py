@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from .._runtime import Buffer, Multiple, Plan, Stride, Wide, cdiv, next_power_of_2, planned
+from ...._runtime import Buffer, Divisible, Int64, Plan, Stride, cdiv, next_power_of_2, planned
+from ...layout import length_axis, lse_shape_of
 from . import kernels
 from .kernels import Chunks, Sizes, Tile
-from .layout import length_axis, lse_shape_of
 
 Given = Buffer | tuple[Buffer, ...]  # stacked, or listed
 
@@ -39,7 +39,7 @@ def backward(plan: Plan, outs: Given, lses: Given, dout: Buffer, dlse: Buffer | 
         [cdiv(sizes.rows, tile.rows)],
         *_located(plan, outs, lses, tile),
         Chunks((dout,), tuple(map(Stride, (0, *_out_strides(dout))))),
-        Chunks((dlse.unaligned(),), tuple(map(Wide, (0, *_lse_strides(dlse))))) if dlse else Chunks(),
+        Chunks((dlse.unaligned(),), tuple(map(Int64, (0, *_lse_strides(dlse))))) if dlse else Chunks(),
         douts,
         dlses,
         sizes,
@@ -57,7 +57,7 @@ def _tiling(outs: Given) -> tuple[Sizes, Tile]:
     channels = min(next_power_of_2(max(dim, 16)), MOST_CHANNELS)
     slot_bytes = max(TILE_BYTES // slots, 32 * WARPS * 16)  # at least one whole vector for each thread
     tile = Tile(slots, max(slot_bytes // (channels * outs[0].dtype.itemsize), 1), channels, _vector(outs), loops)
-    return Sizes(count, batch * length * groups * heads, length, groups, heads, Multiple(dim)), tile
+    return Sizes(count, batch * length * groups * heads, length, groups, heads, Divisible(dim)), tile
 
 
 def _vector(outs: Given) -> int:
@@ -91,8 +91,8 @@ def _located(plan: Plan, outs: Given, lses: Given, tile: Tile) -> tuple[Chunks, 
 
 
 def _chunks(plan: Plan, given: Given, strides_of: Callable[[Buffer], tuple[int, ...]], unit: int, tile: Tile) -> Chunks:
-    def in_units(strides: tuple[int, ...]) -> tuple[Wide, ...]:
-        return tuple(Wide(stride // unit) for stride in strides)
+    def in_units(strides: tuple[int, ...]) -> tuple[Int64, ...]:
+        return tuple(Int64(stride // unit) for stride in strides)
 
     buffers = (given,) if isinstance(given, Buffer) else given
     pointers = buffers if unit > 1 else tuple(map(Buffer.unaligned, buffers))

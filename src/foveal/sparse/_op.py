@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import Operator, device_of, triton_objections
-from . import _torch
+from .._runtime import Operator, device_of, triton_unsupported_reasons
+from ._backends import torch as _torch
 from ._structure import Structure, owner_of, structure_of, transposed
 
 _PATTERN = "Tensor offsets, Tensor columns, SymInt width"
@@ -26,12 +26,12 @@ def objections(place: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
     """Why the Triton kernels cannot run; empty if they can."""
     if place.type != "cuda":
         return (f"needs a CUDA GPU, and the tensors are on {place}",)
-    return ("needs fp32, fp16 or bf16",) if dtype == torch.float64 else triton_objections(device_of(place))
+    return ("needs fp32, fp16 or bf16",) if dtype == torch.float64 else triton_unsupported_reasons(device_of(place))
 
 
 @functools.cache
 def _triton() -> Any:
-    return importlib.import_module("._triton", __package__)
+    return importlib.import_module("._backends.triton", __package__)
 
 
 def _backend(structure: Structure, *operands: Tensor, strategy: str = "") -> Any:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._runtime import cdiv
-from .._indices import enumerate_runs, index_dtype, offsets_of
-from .._structure import Structure
+from ...._runtime import cdiv
+from ..._indices import enumerate_runs, index_dtype, offsets_of
+from ..._structure import Structure
 
 LONGEST_RUN = 256
 

@@ -4,9 +4,9 @@ import functools
 
 from torch import Tensor
 
-from ..._runtime import describe, device_of, tf32_allowed
-from .._calls import Choice, remembered
-from .._structure import Structure, transposed
+from ...._runtime import describe, device_of, tf32_allowed
+from ..._calls import Choice, remembered
+from ..._structure import Structure, transposed
 from . import plans, schedules, tuning
 
 

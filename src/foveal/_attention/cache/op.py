@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime import Operator, device_of, triton_objections
+from ..._runtime import Operator, device_of, triton_unsupported_reasons
 from .. import dispatch
 from ..choice import required_backend
-from ..operator import PROBLEM_SCHEMA, unpacked
+from ..op import PROBLEM_SCHEMA, unpacked
 from ..problem import FP8, Operands, Options
-from . import portable
+from .backends import torch as portable
 from .checks import with_room
 from .records import NewTokens, queries_advance
 
@@ -46,9 +46,9 @@ def _run(*args: Any) -> tuple[Tensor, Tensor]:
 def _appender(place: torch.device, dtype: torch.dtype, kernels_named: bool) -> Any:
     device = device_of(place)
     lacks_dtype = dtype == torch.float64 or (dtype == FP8 and 0 < device.capability < 89)
-    if lacks_dtype or triton_objections(device) or (device.interpreted and not kernels_named):
+    if lacks_dtype or triton_unsupported_reasons(device) or (device.interpreted and not kernels_named):
         return portable
-    return importlib.import_module(".fused", __package__)
+    return importlib.import_module(".backends.triton", __package__)
 
 
 def _fake(*args: Any) -> tuple[Tensor, Tensor]:

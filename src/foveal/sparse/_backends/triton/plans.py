@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..._runtime import Buffer, Multiple, Plan, Wide, cdiv, next_power_of_2, planned
-from ..._runtime.handover import overlaps
+from ...._runtime import Buffer, Divisible, Int64, Plan, cdiv, next_power_of_2, planned
+from ...._runtime.pdl import supports_pdl
 from . import tuning
 from .kernels import gathered_attention, sddmm, tiled_attention
 from .kernels import runs as joining
@@ -27,8 +27,8 @@ LOG2E = math.log2(math.e)
 def _matrices(buffer: Buffer) -> Matrices:
     """Of `(batch, rows, heads, dim)` or `(batch, rows, dim)`."""
     batch, row, head = (*buffer.strides[:-1], 0)[:3]
-    # Unlike a Stride, a Multiple is 32 bits wide if it can be, and then a row's address takes one instruction.
-    return Matrices(buffer, Multiple(batch), Multiple(row), Multiple(head))
+    # Unlike a Stride, a Divisible is 32 bits wide if it can be, and then a row's address takes one instruction.
+    return Matrices(buffer, Divisible(batch), Divisible(row), Divisible(head))
 
 
 def _slices(buffer: Buffer, start: int, count: int, width: int) -> Matrices:
@@ -39,13 +39,13 @@ def _slices(buffer: Buffer, start: int, count: int, width: int) -> Matrices:
 
 def _values(buffer: Buffer) -> Matrices:
     """Of `(batch, nnz)`, whose rows start anywhere."""
-    return Matrices(buffer.unaligned(), Wide(buffer.strides[0]), 0, 0)
+    return Matrices(buffer.unaligned(), Int64(buffer.strides[0]), 0, 0)
 
 
 def _by_head(buffer: Buffer) -> Matrices:
     """Of `(batch, heads, rows, fields)`."""
     batch, head, row, _ = buffer.strides
-    return Matrices(buffer, Wide(batch), int(row), Wide(head))
+    return Matrices(buffer, Int64(batch), int(row), Int64(head))
 
 
 def _target(plan: Plan, rows: Matrices, runs: Runs, batch: int, heads: int, dim: int) -> Target:
@@ -77,7 +77,7 @@ def _tile(plan: Plan, kernel: Any, matrices: int, tiles: Tiles, tile: Tile, *arg
 
 
 def _early(plan: Plan) -> dict[str, bool]:
-    return {"OVERLAP": overlaps(plan.device), "launch_pdl": overlaps(plan.device)}
+    return {"PDL": supports_pdl(plan.device), "launch_pdl": supports_pdl(plan.device)}
 
 
 @planned
@@ -85,7 +85,7 @@ def gathered_sddmm(plan: Plan, a: Buffer, b: Buffer, table: Buffer, entries: int
     batch, _, dim = a.shape
     out, steps = plan.empty((batch, entries), a.dtype), table.shape[0]
     share = cdiv(batch * steps, plan.device.multiprocessors)
-    arguments = _values(out), _matrices(a), _matrices(b), table, steps, Wide(batch * steps), share, dim, step
+    arguments = _values(out), _matrices(a), _matrices(b), table, steps, Int64(batch * steps), share, dim, step
     plan.launch(sddmm.gathered, (cdiv(batch * steps, share),), *arguments, num_warps=step.warps, **_early(plan))
     return out
 

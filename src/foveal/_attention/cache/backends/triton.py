@@ -7,13 +7,13 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._runtime import Buffer, Plan, next_power_of_2, planned
-from ..kernels.describe import _table, view
-from ..kernels.records import Table, Vector, View
-from ..kernels.sequence import clamped, last_at_or_before
-from ..problem import FP8, MAX_LENGTH, Operands
-from . import records
-from .records import NewTokens
+from ...._runtime import Buffer, Plan, next_power_of_2, planned
+from ...kernels.describe import _table, view
+from ...kernels.records import Table, Vector, View
+from ...kernels.sequence import clamped, last_at_or_before
+from ...problem import FP8, MAX_LENGTH, Operands
+from .. import records
+from ..records import NewTokens
 
 TILE_ELEMENTS = 2048
 MOST_CHANNELS = 256

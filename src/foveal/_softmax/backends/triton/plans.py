@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._runtime import Buffer, Multiple, Plan, Stride, Wide, cdiv, next_power_of_2, planned
+from ...._runtime import Buffer, Divisible, Int64, Plan, Stride, cdiv, next_power_of_2, planned
 from . import kernels
 from .kernels import Matrix, Rows
 
@@ -63,13 +63,13 @@ def laid_out(tensors: list[Buffer], mask: Buffer | None, causal: bool, tile: Til
         axes.sort(key=lambda axis: axis.strides[-2] != 0)
     axes = merged(axes) or [Axis(1, (0,) * (len(buffers) + 1))]
     *row_strides, query_strides = (
-        tuple(Stride(n) if tile.aligned or n < 2 else Wide(n) for n in s)  # unaligned rows gain nothing from divisors
+        tuple(Stride(n) if tile.aligned or n < 2 else Int64(n) for n in s)  # unaligned rows gain nothing from divisors
         for s in zip(*(axis.strides for axis in axes), strict=True)
     )
     rows = Rows(
         count=math.prod(batch),
         sizes=tuple(axis.size for axis in axes),
-        length=Multiple(length),
+        length=Divisible(length),
         pieces=cdiv(length, tile.columns) if length > tile.columns else None,
         query_strides=query_strides if causal else None,
         first_reach=length - batch[-1] + 1 if causal else None,

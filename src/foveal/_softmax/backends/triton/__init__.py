@@ -1,0 +1,1 @@
+"""The fused softmax in Triton."""
