@@ -25,7 +25,7 @@ SHARED = [  # the original's options, and what they mean
     ({"window_size": (1, 3), "causal": True}, {"window": (1, 0)}),
 ]
 OPTIONS = [
-    *((layer, *pair) for layer in (fa2, fa3) for pair in SHARED),
+    *((shim, *pair) for shim in (fa2, fa3) for pair in SHARED),
     (fa2, {"alibi_slopes": SLOPES, "causal": True}, {"alibi_slopes": SLOPES, "causal": True}),
     (fa2, {"alibi_slopes": SLOPES[0]}, {"alibi_slopes": SLOPES[0]}),
     (fa3, {"attention_chunk": 2, "num_splits": 3, "pack_gqa": True, "sm_margin": 4}, {"chunk": 2}),
@@ -40,16 +40,16 @@ def packed():
     return leaves((9, 4, 8), (11, 2, 8), (11, 2, 8))
 
 
-@pytest.mark.parametrize(("layer", "given", "meant"), OPTIONS)
-def test_options(layer, given, meant):
+@pytest.mark.parametrize(("shim", "given", "meant"), OPTIONS)
+def test_options(shim, given, meant):
     qkv = dense()
-    found = layer.flash_attn_func(*qkv, **given, return_attn_probs=True)
-    assert torch.equal(layer.flash_attn_func(*qkv, **given), found[0])
-    assert [t.numel() for t in found[2:]] == ([0] if layer is fa2 else [])
+    found = shim.flash_attn_func(*qkv, **given, return_attn_probs=True)
+    assert torch.equal(shim.flash_attn_func(*qkv, **given), found[0])
+    assert [t.numel() for t in found[2:]] == ([0] if shim is fa2 else [])
     assert_same_function(found[:2], reference_attention(*qkv, **meant, return_lse=True), qkv)
 
     qkv = packed()
-    found = layer.flash_attn_varlen_func(
+    found = shim.flash_attn_varlen_func(
         *qkv, CU_Q, CU_K, torch.tensor(6), torch.tensor(5), **given, return_attn_probs=True
     )
     expected = reference_attention(*qkv, **meant, sequences=Packed(CU_Q, CU_K), return_lse=True)
@@ -246,10 +246,10 @@ def test_bad_input_is_a_runtime_error(words, call):
         call(*dense())
 
 
-@pytest.mark.parametrize("layer", [fa2, fa3])
-def test_new_lengths_compile_nothing_new(layer):
+@pytest.mark.parametrize("shim", [fa2, fa3])
+def test_new_lengths_compile_nothing_new(shim):
     def attend(x, offsets, longest):
-        return layer.flash_attn_varlen_func(x, x, x, offsets, offsets, longest, longest, causal=True)
+        return shim.flash_attn_varlen_func(x, x, x, offsets, offsets, longest, longest, causal=True)
 
     torch._dynamo.reset()
     counter = CompileCounter()
@@ -265,9 +265,9 @@ def test_dropping_everything():
     assert not out.any() and (signed[..., :6, :5] < 0).all()
 
 
-@pytest.mark.parametrize("layer", [fa2, fa3])
-def test_autocast_changes_nothing(layer):
+@pytest.mark.parametrize("shim", [fa2, fa3])
+def test_autocast_changes_nothing(shim):
     qkv = [t.float() for t in dense()]
     with torch.autocast("cpu"):
-        found = layer.flash_attn_func(*qkv, causal=True)
-    assert torch.equal(found, layer.flash_attn_func(*qkv, causal=True))
+        found = shim.flash_attn_func(*qkv, causal=True)
+    assert torch.equal(found, shim.flash_attn_func(*qkv, causal=True))

@@ -38,8 +38,8 @@ def step(**sizes):
 
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("layer", [fa2, fa3])
-def test_append_rotate_and_attend(layer, causal, interleaved):
+@pytest.mark.parametrize("shim", [fa2, fa3])
+def test_append_rotate_and_attend(shim, causal, interleaved):
     q, k_cache, v_cache, k, v = step()
     positions, leftpad = LENGTHS[:, None] + torch.arange(3), torch.tensor([1, 3], dtype=torch.int32)
     keys, values = appended(k_cache, rotated(k, positions, interleaved)), appended(v_cache, v)
@@ -48,21 +48,21 @@ def test_append_rotate_and_attend(layer, causal, interleaved):
     expected = reference_attention(queries, keys, values, causal=causal, sequences=sequences, return_lse=True)
 
     k_cache, v_cache, rows = k_cache.flip(0), v_cache.flip(0), torch.tensor([1, 0], dtype=torch.int32)
-    found = layer.flash_attn_with_kvcache(
+    found = shim.flash_attn_with_kvcache(
         q.requires_grad_(), k_cache, v_cache, k, v, **TABLES, cache_seqlens=LENGTHS, cache_batch_idx=rows,
         cache_leftpad=leftpad, causal=causal, return_softmax_lse=True,
         **({} if interleaved else {"rotary_interleaved": False}),
     )  # fmt: skip
-    assert len(found) == (2 if layer is fa2 else 4)
+    assert len(found) == (2 if shim is fa2 else 4)
     torch.testing.assert_close(found[:2], expected)
     torch.testing.assert_close((k_cache.flip(0), v_cache.flip(0)), (keys, values))
 
 
-@pytest.mark.parametrize(("layer", "table"), [(fa2, "block_table"), (fa3, "page_table")])
-def test_pages(layer, table):
+@pytest.mark.parametrize(("shim", "table"), [(fa2, "block_table"), (fa3, "page_table")])
+def test_pages(shim, table):
     q, k_cache, v_cache, k, v = step()
     *pages, page_table = paged_cache(k_cache, v_cache, 4, k_lengths=LENGTHS)
-    found = layer.flash_attn_with_kvcache(
+    found = shim.flash_attn_with_kvcache(
         q,
         *pages,
         k,

@@ -1,4 +1,4 @@
-"""What the layers for FlashAttention 2 and 3 share."""
+"""What the shims for FlashAttention 2 and 3 share."""
 
 import functools
 from collections.abc import Callable
@@ -7,10 +7,9 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from .._attention.op import attend, in_public_layout
-from .._attention.problem import FP8, Operands, Options
-from ._offer import InvalidInput
-from ._problem import autocasting
+from .._attention.internal import Operands, Options, forward
+from ._problem import FP8, autocasting
+from ._registry import InvalidInput
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -69,8 +68,8 @@ def attended(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
     if forward_only and torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         out, lse = _ForwardOnly.apply(q, k, v, operands[3:], options)
     else:
-        out, lse = attend(operands, options)
-    return in_public_layout(operands, out, lse)
+        out, lse = forward(operands, options)
+    return (out, lse) if operands.cu_seqlens_q is None else (out.squeeze(0), lse.squeeze(0))
 
 
 class _ForwardOnly(torch.autograd.Function):
@@ -78,7 +77,7 @@ class _ForwardOnly(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, rest: tuple[Any, ...], options: Options) -> Any:
-        return attend(Operands(q, k, v, *rest), options)
+        return forward(Operands(q, k, v, *rest), options)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""Make the layers importable under the original libraries' names, with the metadata that probes look for."""
+"""Make the shims importable under the original libraries' names, with the metadata that probes look for."""
 
 import importlib
 import importlib.metadata
@@ -14,14 +14,14 @@ from types import ModuleType
 from typing import Any
 
 from .._version import __version__
-from ._offer import GENERAL_NAMES, PREFIX, RELEASES, Release, claim_all_operators, is_ours, refusal
+from ._registry import GENERAL_NAMES, PREFIX, RELEASES, Release, claim_all_operators, is_ours, refusal
 
 _CLAIMED = tuple(module for release in RELEASES for module in release.modules)
 _PROBERS = ("diffusers", "transformers")  # these look for the libraries once and remember the answer
 
 
 def install() -> None:
-    """Let `import xformers`, `import flash_attn` and `import flash_attn_interface` give foveal's layers.
+    """Let `import xformers`, `import flash_attn` and `import flash_attn_interface` give foveal's shims.
 
     This holds for this process only, and writes nothing to disk. Call it before importing transformers or
     diffusers. `hopper`, `padding` and `test_util` are offered too, unless another module has the name.
@@ -56,9 +56,9 @@ class _Finder(importlib.metadata.DistributionFinder):
                 return None
         elif not self._claims(name):
             return None
-        elif (layer := importlib.util.find_spec(PREFIX + name)) is not None:
-            alias = ModuleSpec(name, _AliasLoader(), origin=layer.origin)
-            alias.submodule_search_locations = layer.submodule_search_locations
+        elif (shim := importlib.util.find_spec(PREFIX + name)) is not None:
+            alias = ModuleSpec(name, _AliasLoader(), origin=shim.origin)
+            alias.submodule_search_locations = shim.submodule_search_locations
             return alias
         if _is_probe():
             return None
@@ -87,7 +87,7 @@ def _is_probe() -> bool:
 
 
 class _AliasLoader(Loader):
-    """Gives the layer's own module, so that both names share one set of classes."""
+    """Gives the shim's own module, so that both names share one set of classes."""
 
     def exec_module(self, module: ModuleType) -> None:
         sys.modules[module.__name__] = importlib.import_module(PREFIX + module.__name__)

@@ -5,12 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._attention import checks
-from .._attention.api import checked_options, with_scores
-from .._attention.op import attend_backward
-from .._attention.problem import Gradients, Incoming, Operands, Options
-from .._attention.sequences import Packed, Padded, Paged
+from .._attention.internal import FLOATS, Gradients, Incoming, Operands, Options, backward, check_tensor
 
+FP8 = torch.float8_e4m3fn
 Problem = tuple[Operands, Options]
 
 # SplitMix64's increment and its two rounds of shift and multiplier, as signed integers.
@@ -23,20 +20,9 @@ def autocasting() -> bool:
     return torch._C._is_any_autocast_enabled()
 
 
-def posed(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sequences: Packed | Padded | Paged | None = None,
-    *,
-    bias: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    descale: Any = None,
-    **options: Any,
-) -> Problem:
-    """Check and normalise as `foveal.attention` does, but leave dtypes alone under autocast, as the originals do."""
-    operands = with_scores(checks.laid_out(q, k, v, sequences), None, bias, alibi_slopes, None, descale)
-    return operands, checked_options(operands, max_seqlen_q=getattr(sequences, "max_seqlen_q", None), **options)
+def check_tensors(q: Any, k: Any, v: Any) -> None:
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        raise TypeError(f"q, k and v must be tensors, got {type(q).__name__}, {type(k).__name__}, {type(v).__name__}")
 
 
 def new_rng_state(dropout_p: float, device: torch.device) -> Tensor:
@@ -53,8 +39,9 @@ def with_seeded_dropout(operands: Operands, options: Options, rng_state: Tensor 
     if rng_state is None:
         raise ValueError("with dropout, the backward pass needs the rng_state of the forward pass")
     device = operands.q.device
-    checks.check_tensor("rng_state", rng_state, (torch.int64,), device)
-    checks.check_shape("rng_state", rng_state, (2,), "(words,)")
+    check_tensor("rng_state", rng_state, (torch.int64,), device)
+    if rng_state.shape != (2,):
+        raise ValueError(f"rng_state must have shape (2,), got {tuple(rng_state.shape)}")
     batch, heads, queries = operands.lse_shape
     count = batch * heads * queries + operands.key_positions
     words = rng_state[:, None] + torch.arange(count, device=device) * _INCREMENT
@@ -73,11 +60,10 @@ def gradients(
         ("the output", out, operands.out_shape),
         ("the LSE", lse, operands.lse_shape),
     ):
-        checks.check_tensor(name, tensor, checks.FLOATS, device)
+        check_tensor(name, tensor, FLOATS, device)
         if tensor.shape != shape:
             raise ValueError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")
-    checks.check_differentiable(operands)
     with torch.no_grad():
         dout, out = dout.to(operands.out_dtype), out.to(operands.out_dtype).contiguous()
         incoming = Incoming(dout, None, out, lse.to(operands.lse_dtype).contiguous(), None)
-        return attend_backward(operands, options, incoming, bias_grad)
+        return backward(operands, options, incoming, bias_grad)

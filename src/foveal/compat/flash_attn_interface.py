@@ -9,16 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._attention.api import attention
-from .._attention.cache.api import append, attention_with_cache
-from .._attention.checks import check_tensors
-from .._attention.problem import FP8
-from .._attention.sequences import Packed, Padded
+from .._attention import Packed, Padded, attention, attention_with_cache
+from .._attention.internal import Seqlens, append, normalise
 from .._merge import merge
 from ._flash import attended, hint_of, options_of, raising_runtime_errors, rotary_of, suits_public_function
-from ._offer import refuse_others
-from ._problem import posed
+from ._problem import FP8, check_tensors
 from ._qv import check_qv, joined
+from ._registry import refuse_others
 
 __all__ = [
     "flash_attn_combine",
@@ -263,5 +260,12 @@ def _attend(
     if suits_public_function(k):
         options |= {"sequences": sequences, "deterministic": deterministic or None}
         return attention(q, k, v, return_lse=return_lse, **options)
-    out, lse = attended(*posed(q, k, v, sequences, deterministic=deterministic or None, **options))
+    seqlens = None
+    if isinstance(sequences, Packed):
+        cu_k = sequences.cu_seqlens_q if sequences.cu_seqlens_k is None else sequences.cu_seqlens_k
+        seqlens = Seqlens(sequences.cu_seqlens_q, cu_k, sequences.used_q, sequences.used_k)
+        options["max_seqlen_q"] = sequences.max_seqlen_q
+    elif sequences is not None:
+        seqlens = Seqlens(q_lengths=sequences.q_lengths, k_lengths=sequences.k_lengths)
+    out, lse = attended(*normalise(q, k, v, seqlens, deterministic=deterministic or None, **options))
     return (out, lse) if return_lse else out

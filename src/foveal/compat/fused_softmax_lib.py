@@ -5,7 +5,7 @@ from torch import Tensor
 from .._softmax import softmax_backward, softmax_hiding
 from ..nn import FusedScaleMaskSoftmax
 from ._flash import raising_runtime_errors
-from ._offer import refuse_others
+from ._registry import refuse_others
 
 __getattr__ = refuse_others(__name__)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ._offer import refuse_others
+from ._registry import refuse_others
 
 __all__ = ["pad_input", "unpad_input"]
 __getattr__ = refuse_others(__name__)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..testing import random_padding_mask, reference_attention
-from ._offer import refuse_others
+from ._registry import refuse_others
 from .padding import pad_input, unpad_input
 
 __all__ = ["attention_ref", "construct_local_mask", "generate_qkv", "generate_random_padding_mask"]

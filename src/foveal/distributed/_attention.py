@@ -6,8 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._attention.api import normalised
-from .._attention.problem import FP8, UNBOUNDED, Incoming, Options
+from .._attention.internal import FLOATS, UNBOUNDED, Incoming, Options, normalise
 from .._runtime import Operator
 from . import _passes
 from ._layout import Layout
@@ -34,11 +33,19 @@ def ring_attention(
     """
     if not isinstance(ring, Ring):
         raise TypeError(f"ring must be a foveal.distributed.Ring, got {type(ring).__name__}")
-    operands, options = normalised(
-        q, k, v, causal=causal, scale=scale, softcap=softcap, deterministic=deterministic, backend=backend
+    operands, options = normalise(
+        q,
+        k,
+        v,
+        autocast=True,
+        causal=causal,
+        scale=scale,
+        softcap=softcap,
+        deterministic=deterministic,
+        backend=backend,
     )
-    if operands.k.dtype == FP8:
-        raise TypeError(f"k and v must be fp16, bf16, fp32 or fp64 in a ring, got {FP8}")
+    if operands.k.dtype not in FLOATS:
+        raise TypeError(f"k and v must be fp16, bf16, fp32 or fp64 in a ring, got {operands.k.dtype}")
     ring._check_shard("q", q, 1)
     ring._check_shard("k", k, 1)
     out, lse = _forward(

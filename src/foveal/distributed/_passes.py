@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._attention import dispatch
-from .._attention.problem import UNBOUNDED, Incoming, Operands, Options
+from .._attention import internal
+from .._attention.internal import UNBOUNDED, Incoming, Operands, Options
 from .._merge import merge
 from ._layout import ALL, Layout, Step
 from ._transfer import Transfer
@@ -22,7 +22,7 @@ def forward(
     boundary = layout.early_tokens(group.rank()) if options.right == 0 else 0
     early, late = _Parts(), _Parts()
     for step, operands, step_options in _visits(q, k, v, options, layout, group):
-        out, lse, _ = dispatch.forward(operands, step_options, False)
+        out, lse = internal.forward(operands, step_options)
         split = boundary if step.queries == ALL else 0
         if split:
             early.add(out[:, :split], lse[..., :split])
@@ -43,7 +43,7 @@ def backward(
     for step, operands, step_options in _visits(q, k, v, options, layout, group):
         rows = step.queries
         part = Incoming(dout[:, rows], None if dlse is None else dlse[..., rows], out[:, rows], lse[..., rows], None)
-        gradients = dispatch.backward(operands, step_options, part, False)
+        gradients = internal.backward(operands, step_options, part)
         dq[:, rows].add_(gradients.q)
         # The sums follow their keys one step behind, so they have had this step's kernels to arrive in.
         sums = arriving.wait() if arriving else sums

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._attention.checks import check_count
+from .._attention.internal import check_count
 from ._layout import Layout
 
 

@@ -1,6 +1,6 @@
 """FlashAttention 2, on foveal."""
 
-from .._offer import FLASH_ATTENTION_2, refuse_others
+from .._registry import FLASH_ATTENTION_2, refuse_others
 from .flash_attn_interface import (
     flash_attn_func,
     flash_attn_kvpacked_func,

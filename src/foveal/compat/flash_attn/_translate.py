@@ -6,13 +6,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._attention import checks
-from ..._attention.dropout import kept_entries
-from ..._attention.problem import MAX_LENGTH, UNBOUNDED, Operands, Options
-from ..._attention.sequences import Packed, Paged
+from ..._attention.internal import (
+    INTEGERS,
+    UNBOUNDED,
+    Operands,
+    Options,
+    Seqlens,
+    check_tensor,
+    kept_entries,
+    normalise,
+)
 from ...testing import reference_attention
 from .._flash import hint_of, options_of
-from .._problem import Problem, posed
+from .._problem import Problem, check_tensors
 
 _TILE = 128  # S_dmask's lengths are rounded up to this
 
@@ -50,24 +56,18 @@ class Lengths(NamedTuple):
 
 
 def translated(q: Tensor, k: Tensor, v: Tensor, lengths: Lengths | None, settings: Settings) -> Problem:
-    checks.check_tensors(q, k, v)
-    most_keys = k.shape[1] if lengths is None else hint_of(lengths.max_seqlen_k)
-    sequences = None if lengths is None else _sequences(lengths, q.device)
-    operands, options = posed(q, k, v, sequences, **settings.keywords(most_keys or MAX_LENGTH))
-    if lengths is not None and lengths.leftpad_k is not None:
-        checks.check_per_sequence(operands, leftpad_k=lengths.leftpad_k)
-        operands = operands._replace(k_start=lengths.leftpad_k)
-    return operands, options
-
-
-def _sequences(lengths: Lengths, device: torch.device) -> Packed | Paged:
-    cu_q, cu_k, longest, _, table, _, used = lengths
+    check_tensors(q, k, v)
+    if lengths is None:
+        return normalise(q, k, v, **settings.keywords(k.shape[1] or 2**29))
+    cu_q, cu_k, max_seqlen_q, max_seqlen_k, table, leftpad, used = lengths
+    check_tensor("cu_seqlens_q", cu_q, INTEGERS, q.device)
+    check_tensor("cu_seqlens_k", cu_k, INTEGERS, q.device)
     if table is None:
-        return Packed(cu_q, cu_k, max_seqlen_q=hint_of(longest), used_k=used)
-    if used is None:
-        checks.check_offsets("cu_seqlens_k", cu_k, device)
-        used = cu_k.diff()
-    return Paged(table, used, cu_seqlens_q=cu_q, max_seqlen_q=hint_of(longest))
+        seqlens = Seqlens(cu_q, cu_k, k_lengths=used, k_start=leftpad)
+    else:
+        seqlens = Seqlens(cu_q, k_lengths=cu_k.diff() if used is None else used, k_start=leftpad, page_table=table)
+    keywords = settings.keywords(hint_of(max_seqlen_k) or 2**29)
+    return normalise(q, k, v, seqlens, max_seqlen_q=hint_of(max_seqlen_q), **keywords)
 
 
 def signed_probabilities(operands: Operands, options: Options, lengths: Lengths | None) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._offer import refuse_others
+from .._registry import refuse_others
 from ..padding import _packed, pad_input, unpad_input
 
 __all__ = [

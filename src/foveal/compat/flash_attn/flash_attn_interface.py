@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._attention.api import attention
-from ..._attention.cache import attention_with_cache
-from ..._attention.checks import check_tensors
-from ..._attention.dropout import with_fresh_dropout
+from ..._attention import attention, attention_with_cache
+from ..._attention.internal import with_fresh_dropout
 from .._flash import attended, raising_runtime_errors, rotary_of, suits_public_function
-from .._offer import InvalidInput, claim_operators, refuse_others
+from .._problem import check_tensors
+from .._registry import InvalidInput, claim_operators, refuse_others
 from . import _low_level
 from ._low_level import (
     _flash_attn_backward,

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ..._runtime import autocast_inputs
 from ...nn import AttnMaskType, FusedScaleMaskSoftmax
-from .._offer import refuse_others
+from .._registry import refuse_others
 from ..fused_softmax_lib import scaled_masked_softmax_forward, scaled_upper_triang_masked_softmax_forward
 
 __all__ = [

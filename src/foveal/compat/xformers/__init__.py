@@ -1,6 +1,6 @@
 """xFormers' attention, dense and sparse, on foveal."""
 
-from .._offer import XFORMERS, refuse_others
+from .._registry import XFORMERS, refuse_others
 from . import ops, utils
 
 __version__ = XFORMERS.version

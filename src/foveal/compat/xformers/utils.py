@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from .._offer import refuse_others
+from .._registry import refuse_others
 
 __getattr__ = refuse_others(__name__)
 

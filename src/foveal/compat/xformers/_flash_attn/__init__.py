@@ -1,5 +1,5 @@
 """xFormers' private copy of FlashAttention, of which programs import the fused softmax."""
 
-from ..._offer import refuse_others
+from ..._registry import refuse_others
 
 __getattr__ = refuse_others(__name__)

@@ -1,5 +1,5 @@
 """The helpers that benchmark scripts import. xFormers' own scripts are not offered."""
 
-from ..._offer import refuse_others
+from ..._registry import refuse_others
 
 __getattr__ = refuse_others(__name__)

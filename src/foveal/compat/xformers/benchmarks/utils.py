@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.benchmark import Compare, Measurement, TaskSpec, Timer
 
-from ..._offer import refuse_others
+from ..._registry import refuse_others
 
 __getattr__ = refuse_others(__name__)
 

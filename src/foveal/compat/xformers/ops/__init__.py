@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..._offer import refuse_others
+from ..._registry import refuse_others
 from ..sparse._products import masked_matmul
 from . import fmha
 from .fmha import (

@@ -1,6 +1,6 @@
 """xFormers' sparse tensors."""
 
-from ..._offer import claim_operators, refuse_others
+from ..._registry import claim_operators, refuse_others
 from . import _operators, utils
 from .csr_tensor import SparseCSRTensor
 

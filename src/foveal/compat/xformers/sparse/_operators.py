@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..._offer import InvalidInput
+from ..._registry import InvalidInput
 from ._entries import coo_entries, csr_entries
 from ._products import masked_matmul
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ....sparse import Pattern
-from ..._offer import refuse_others
+from ..._registry import refuse_others
 from ._entries import csr_entries, rows_of
 
 __getattr__ = refuse_others(__name__)

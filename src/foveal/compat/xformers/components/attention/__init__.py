@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ...._offer import refuse_others
+from ...._registry import refuse_others
 from ._sputnik_sparse import SparseCS
 from .attention_mask import AttentionMask
 

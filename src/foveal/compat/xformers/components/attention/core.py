@@ -10,7 +10,7 @@ from torch import Tensor
 from ..... import sparse
 from ....._attention import attention
 from ....._softmax import softmax
-from ...._offer import refuse_others
+from ...._registry import refuse_others
 from ...sparse._products import coo_product, coo_softmax, coo_tensor, masked_matmul
 from ...sparse.csr_tensor import SparseCSRTensor
 from ._sputnik_sparse import SparseCS

@@ -1,6 +1,6 @@
 """xFormers' memory-efficient attention."""
 
-from ...._offer import refuse_others
+from ...._registry import refuse_others
 from . import attn_bias, ck, ck_decoder, ck_splitk, common, cutlass, flash, flash3, merge_training, triton_splitk
 from ._functions import (
     memory_efficient_attention,

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....._attention.checks import FLOATS, check_tensors
+from ....._attention.internal import FLOATS
+from ...._problem import check_tensors
 from ._block_biases import BlockBias
 from ._cache_biases import PagedBias
 from ._dense_biases import AttentionBias, LowerTriangularMaskWithTensorBias

@@ -5,11 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ....._attention import checks
-from ....._attention.api import attention, checked_options, with_scores
-from ....._attention.dropout import with_fresh_dropout
-from ....._attention.op import attend
-from ....._attention.problem import Operands, Options
+from ....._attention import attention, internal
+from ....._attention.internal import Operands, Options, Seqlens, normalise, with_fresh_dropout
 from ...._problem import autocasting, gradients, with_seeded_dropout
 from ._block_biases import BlockBias, BlockDiagonalMask
 from ._cache_biases import BlockDiagonalPaddedKeysMask, PagedBias, PagedBlockDiagonalPaddedKeysMask
@@ -26,24 +23,19 @@ class Call(NamedTuple):
 def translated(inputs: Inputs, differentiable: bool) -> Call:
     inputs.validate_inputs()
     q, k, v = _with_one_head_axis(inputs.query, inputs.key, inputs.value, differentiable)
-    bias, band, longest, gathered = inputs.attn_bias, Band(), None, None
+    bias, band, seqlens, longest, gathered = inputs.attn_bias, Band(), None, None, None
     if isinstance(bias, AttentionBias) and _is_foreign(bias):
-        operands = checks.laid_out(q, k, v, None)
         added: Tensor | None = bias.materialize(scores_shape(inputs), q.dtype, q.device)
     elif isinstance(bias, BlockBias):
         # Dropout goes by position, so it must see the same layout with gradients and without.
-        operands, gathered = _in_blocks(
-            *checks.checked_qkv(q, k, v, False, False), bias, differentiable or inputs.p > 0
-        )
-        added, band, longest = None, bias._band(), bias.q_seqinfo.max_seqlen
+        k, v, seqlens, gathered = _in_blocks(k, v, bias, differentiable or inputs.p > 0)
+        q, added, band, longest = q.squeeze(0), None, bias._band(), bias.q_seqinfo.max_seqlen
     else:
-        operands, added = checks.laid_out(q, k, v, None), tensor_of(bias)
-        band = bias._band() if isinstance(bias, AttentionBias) else band
-    if added is not None:
-        operands = with_scores(operands, bias=_bias_with_one_head_axis(added, inputs.query))
-    options = checked_options(
-        operands, window=band[:2], align=band.align, scale=inputs.scale, dropout_p=inputs.p, max_seqlen_q=longest
-    )
+        added, band = tensor_of(bias), bias._band() if isinstance(bias, AttentionBias) else band
+    operands, options = normalise(
+        q, k, v, seqlens, bias=None if added is None else _bias_with_one_head_axis(added, inputs.query),
+        window=band[:2], align=band.align, scale=inputs.scale, dropout_p=inputs.p, max_seqlen_q=longest,
+    )  # fmt: skip
     return Call(operands, options, gathered)
 
 
@@ -61,7 +53,7 @@ def forward(inputs: Inputs, rng_state: Tensor | None = None) -> tuple[Tensor, Te
             operands = with_fresh_dropout(operands, options)
         else:
             operands = with_seeded_dropout(operands, options, rng_state)
-        out, lse = attend(operands, options)
+        out, lse = internal.forward(operands, options)
     if inputs.query.ndim == 3:
         return out.squeeze(2), lse
     if inputs.query.ndim == 5:
@@ -132,7 +124,7 @@ def _key_gradient(found: Tensor, like: Tensor, gathered: Tensor | None) -> Tenso
     return found.view(like.shape).to(like.dtype)
 
 
-def _in_blocks(q: Tensor, k: Tensor, v: Tensor, bias: BlockBias, gather: bool) -> tuple[Operands, Tensor | None]:
+def _in_blocks(k: Tensor, v: Tensor, bias: BlockBias, gather: bool) -> tuple[Tensor, Tensor, Seqlens, Tensor | None]:
     keys, gathered = bias.k_seqinfo, None
     layout: dict[str, Any]
     if isinstance(bias, BlockDiagonalMask):
@@ -143,7 +135,7 @@ def _in_blocks(q: Tensor, k: Tensor, v: Tensor, bias: BlockBias, gather: bool) -
         # Blocks in a cache may share keys. Each gets a copy, and the copies' gradients are summed.
         gathered = _rows_of_blocks(bias, k)
         k, v = k.index_select(1, gathered), v.index_select(1, gathered)
-        starts = torch.arange(keys.seqlen.shape[0] + 1, dtype=torch.int32, device=q.device) * keys.max_seqlen
+        starts = torch.arange(keys.seqlen.shape[0] + 1, dtype=torch.int32, device=k.device) * keys.max_seqlen
         layout = {"cu_seqlens_k": starts, "k_lengths": keys.seqlen}
     else:
         starts = _key_starts(bias)
@@ -153,12 +145,9 @@ def _in_blocks(q: Tensor, k: Tensor, v: Tensor, bias: BlockBias, gather: bool) -
             layout["page_table"] = bias.block_tables
         else:
             k, v = (t.expand(keys.seqlen.shape[0], -1, -1, -1) for t in (k, v))
-    operands = Operands(q, k, v, cu_seqlens_q=bias.q_seqinfo.seqstart, **layout)
-    checks.check_offsets("attn_bias.k_seqinfo.seqstart", keys.seqstart, q.device)
-    checks.check_per_sequence(operands, seqlen=operands.k_lengths)
-    if operands.page_table is not None:
-        checks.check_page_table(operands)
-    return operands, gathered
+    if "cu_seqlens_k" in layout:
+        k, v = k.squeeze(0), v.squeeze(0)
+    return k, v, Seqlens(bias.q_seqinfo.seqstart, **layout), gathered
 
 
 def _key_starts(bias: BlockBias) -> Any:

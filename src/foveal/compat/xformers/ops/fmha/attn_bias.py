@@ -1,6 +1,6 @@
 """The masks and biases that attention applies without building them."""
 
-from ...._offer import refuse_others
+from ...._registry import refuse_others
 from ._block_biases import (
     BlockDiagonalCausalFromBottomRightMask,
     BlockDiagonalCausalLocalAttentionFromBottomRightMask,

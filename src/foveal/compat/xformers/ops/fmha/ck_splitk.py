@@ -1,6 +1,6 @@
 """One of the decoding ops of AMD's Composable Kernel."""
 
-from ...._offer import MAKER
+from ...._registry import MAKER
 from .common import AttentionFwOpBase
 
 

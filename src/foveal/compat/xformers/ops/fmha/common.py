@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ....._attention.op import attend
-from ...._offer import MAKER, refuse_others
+from ....._attention.internal import forward
 from ...._problem import new_rng_state
+from ...._registry import MAKER, refuse_others
 from . import _lse, _translate, attn_bias
 from ._records import Context, Gradients, Inputs
 
@@ -21,7 +21,7 @@ class AttentionOpBase:
     """The attributes say what foveal supports, which is all that any of xFormers' ops does."""
 
     NAME: ClassVar[str] = MAKER
-    OPERATOR: ClassVar[Any] = staticmethod(attend)
+    OPERATOR: ClassVar[Any] = staticmethod(forward)
     SUPPORTED_DEVICES: ClassVar[set[str]] = {"cuda", "cpu", "mps"}
     SUPPORTED_DTYPES: ClassVar[set[torch.dtype]] = {torch.float16, torch.bfloat16, torch.float32}
     SUPPORTED_MAX_K = 65536

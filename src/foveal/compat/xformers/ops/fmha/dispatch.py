@@ -1,6 +1,6 @@
 """xFormers' switch for FlashAttention 3. It is remembered, but every op runs the same kernels."""
 
-from ...._offer import refuse_others
+from ...._registry import refuse_others
 
 __getattr__ = refuse_others(__name__)
 

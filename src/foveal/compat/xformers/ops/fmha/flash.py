@@ -1,6 +1,6 @@
 """The ops of FlashAttention 2."""
 
-from ...._offer import MAKER, refuse_others
+from ...._registry import MAKER, refuse_others
 from .common import AttentionBwOpBase, AttentionFwOpBase
 
 __getattr__ = refuse_others(__name__)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...._offer import MAKER, refuse_others
+from ...._registry import MAKER, refuse_others
 from .common import AttentionFwOpBase, Inputs
 
 __getattr__ = refuse_others(__name__)

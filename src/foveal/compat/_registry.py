@@ -1,4 +1,4 @@
-"""What the layers pass for, and what they say about a name that they do not have."""
+"""The distributions that the shims stand in for, their operators, and the error for a name that they lack."""
 
 import importlib.util
 import sys
@@ -12,7 +12,7 @@ MAKER = f"foveal-{__version__}"
 
 
 class Release(NamedTuple):
-    """A distribution whose interface is offered."""
+    """A distribution that a shim stands in for."""
 
     name: str
     version: str
@@ -52,7 +52,7 @@ def refuse_others(module: str) -> Callable[[str], Any]:
 
 
 def is_ours(name: str) -> bool:
-    """Whether what has been imported under this name is a layer."""
+    """Whether what has been imported under this name is a shim."""
     return getattr(sys.modules.get(name), "__name__", "").startswith(PREFIX)
 
 
