@@ -9,43 +9,43 @@ from .cards import CARDS, meta, registers_and_spills
 
 BF16, F32 = torch.bfloat16, torch.float32
 SIDE = 320
-STRUCTURE = Pattern.band(SIDE, 20, SIDE)._structure  # its first rows are split
-RUNS = STRUCTURE.columns, schedules.runs(STRUCTURE)
+CSR = Pattern.band(SIDE, 20, SIDE)._csr  # its first rows are split
+SEGMENTS = CSR.columns, schedules.row_segments(CSR)
 
 
 def gathered_sddmm(card, dim, dtype):
     a = meta(4, SIDE, dim, dtype=dtype)
-    step, panels = tuning.sddmm_step(STRUCTURE, dim, dtype, True, card)
-    table = schedules.segments(STRUCTURE, step.slots, step.abreast, panels)
-    yield families.gathered_sddmm.plan(card, a, a, table, STRUCTURE.nnz, step)
+    cfg, panels = tuning.sddmm_config(CSR, dim, dtype, True, card)
+    table = schedules.sddmm_segments(CSR, cfg.slots, cfg.rows_per_block, panels)
+    yield families.gathered_sddmm.plan(card, a, a, table, CSR.nnz, cfg)
 
 
 def tiled_sddmm(card, dim, dtype):
     a, tile = meta(4, SIDE, dim, dtype=dtype), tuning.sddmm_tile(dim, dtype, False)
-    tiles, picks = schedules.tiles_and_picks(STRUCTURE, tile.height, tile.width)
-    yield families.tiled_sddmm.plan(card, a, a, tiles, picks, STRUCTURE.nnz, schedules.Survey(25, 5, 512, False), tile)
+    tiles, entries = schedules.tiles_and_entries(CSR, tile.height, tile.width)
+    yield families.tiled_sddmm.plan(card, a, a, tiles, entries, CSR.nnz, schedules.TileStats(25, 5, 512, False), tile)
 
 
 def spmm_and_softmax(card, dim, dtype):
-    values = meta(4, STRUCTURE.nnz, dtype=dtype)
-    yield families.spmm.plan(card, values, meta(4, SIDE, dim, dtype=dtype), *RUNS, SIDE)
-    yield families.softmax.plan(card, values, RUNS[1], SIDE)
-    yield families.softmax_backward.plan(card, values, values, RUNS[1], SIDE)
+    values = meta(4, CSR.nnz, dtype=dtype)
+    yield families.spmm.plan(card, values, meta(4, SIDE, dim, dtype=dtype), *SEGMENTS, SIDE)
+    yield families.softmax.plan(card, values, SEGMENTS[1], SIDE)
+    yield families.softmax_backward.plan(card, values, values, SEGMENTS[1], SIDE)
 
 
 def gathered_attention(card, dim, dtype):
     q, stats = meta(2, SIDE, 4, dim, dtype=dtype), meta(2, 4, SIDE, 2, dtype=F32)
-    yield families.gathered_forward.plan(card, q, q, q, *RUNS, 0.1)
-    yield families.gathered_backward.plan(card, q, q, q, q, stats, q, *RUNS, *RUNS, 0.1)
+    yield families.gathered_forward.plan(card, q, q, q, *SEGMENTS, 0.1)
+    yield families.gathered_backward.plan(card, q, q, q, q, stats, q, *SEGMENTS, *SEGMENTS, 0.1)
 
 
 def tiled_attention(card, dim, dtype):
     q, stats = meta(2, SIDE, 4, dim, dtype=dtype), meta(2, 4, SIDE, 2, dtype=F32)
     tile = tuning.attention_tile(dtype, False, card, False)
-    tiles = schedules.tiles_and_masks(STRUCTURE, tile.height, tile.width)
+    tiles = schedules.tiles_and_masks(CSR, tile.height, tile.width)
     yield families.tiled_forward.plan(card, q, q, q, *tiles, 0.1, tile)
     tile = tuning.attention_tile(dtype, False, card, True)
-    tiles = schedules.tiles_and_masks(STRUCTURE, tile.height, tile.width)
+    tiles = schedules.tiles_and_masks(CSR, tile.height, tile.width)
     yield families.tiled_backward.plan(card, q, q, q, q, stats, q, tiles, tiles, 0.1, tile)
 
 

@@ -25,7 +25,7 @@ def _kernel_device(monkeypatch):
     pytest.importorskip("triton")
     from foveal.sparse._backends.triton import schedules
 
-    monkeypatch.setattr(schedules, "LONGEST_RUN", 8)  # so that small patterns have split rows
+    monkeypatch.setattr(schedules, "MAX_SEGMENT_LENGTH", 8)  # so that small patterns have split rows
     if torch.cuda.is_available():
         return "cuda"
     monkeypatch.setattr(_op, "objections", lambda place, dtype: ())

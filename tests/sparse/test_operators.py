@@ -52,18 +52,18 @@ def test_any_shape(way, seed):
     check_sddmm(*normal(device, F32, (1, m, dim), (1, n, dim)), mask, strategy, gradients=False)
 
 
-def test_rows_are_regrouped_by_window(kernel_device):
+def test_rows_are_reordered_by_window(kernel_device):
     from foveal.sparse._backends.triton import schedules
 
     pattern = Pattern.windows_2d((4, 64), 4, device=kernel_device)
-    survey = schedules.survey(pattern._structure, 64, 64)
-    assert (survey.tiles, survey.regrouped) == (4, True)
+    tile_stats = schedules.tile_stats(pattern._csr, 64, 64)
+    assert (tile_stats.tiles, tile_stats.reordered) == (4, True)
     check_attention(*normal(kernel_device, F16, *[(1, 256, 1, 16)] * 3), pattern.to_mask(), "tiles")
     check_sddmm(*normal(kernel_device, F16, *[(1, 256, 16)] * 2), pattern.to_mask(), "tiles", gradients=False)
 
 
 def test_sddmm_in_panels(kernel_device, monkeypatch):
-    monkeypatch.setattr("foveal.sparse._backends.triton.tuning.PANEL_SHARES", (1 / 64, 1 / 64))
+    monkeypatch.setattr("foveal.sparse._backends.triton.tuning.PANEL_FRACTIONS", (1 / 64, 1 / 64))
     a, b = normal(kernel_device, F32, (3, 40, 8), (3, 100, 8))
     check_sddmm(a, b, uneven_mask(40, 100, kernel_device, 0.3), "gather", gradients=False)
 
@@ -76,7 +76,7 @@ def test_attention_is_the_three_operators_fused():
     torch.testing.assert_close(fused[:, :, 0], unfused)
 
 
-def test_pytorch_path_in_several_runs(monkeypatch):
+def test_pytorch_path_in_several_chunks(monkeypatch):
     monkeypatch.setattr("foveal.sparse._backends.torch.GATHERED_ELEMENTS", 100)
     mask = uneven_mask(20, 30, "cpu")
     check_attention(*normal("cpu", torch.bfloat16, (1, 20, 2, 8), (1, 30, 1, 8), (1, 30, 1, 8)), mask)

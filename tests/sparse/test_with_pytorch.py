@@ -107,14 +107,14 @@ def test_a_pattern_first_used_for_inference_can_then_train():
 
 def test_schedules_live_as_long_as_the_pattern_or_a_backward_pass_needs_them():
     x, pattern = problem()
-    structure, out = weakref.ref(pattern._structure), layer(x, pattern)
+    csr, out = weakref.ref(pattern._csr), layer(x, pattern)
     gc.disable()  # on a GPU, waiting for the collector would hold memory
     try:
         del pattern
-        assert structure() is not None
+        assert csr() is not None
         out.sum().backward()
         del out
-        assert structure() is None
+        assert csr() is None
     finally:
         gc.enable()
 

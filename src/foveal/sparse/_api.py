@@ -86,8 +86,8 @@ def attention(
 def _indices_of(pattern: Pattern) -> tuple[Tensor, Tensor, int]:
     if not isinstance(pattern, Pattern):
         raise TypeError(f"pattern must be a foveal.sparse.Pattern, got {type(pattern).__name__}")
-    structure = pattern._structure
-    return structure.offsets, structure.columns, structure.width
+    csr = pattern._csr
+    return csr.offsets, csr.columns, csr.width
 
 
 def _checked(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ._indices import enumerate_runs
+from ._indices import enumerate_segments
 
 Entries = tuple[Tensor, Tensor]
 Spans = tuple[Tensor, Tensor]  # for each position, the first one that it sees and how many it sees
@@ -36,21 +36,21 @@ def _clipped(first: Tensor, end: Tensor, limit: int) -> Spans:
 
 def along_a_line(spans: Spans) -> Entries:
     first, counts = spans
-    rows, places = enumerate_runs(counts)
-    return rows, first[rows] + places
+    rows, positions = enumerate_segments(counts)
+    return rows, first[rows] + positions
 
 
 def over_a_grid(down: Spans, across: Spans) -> Entries:
     """Each cell of a grid, numbered line by line, sees the rectangle that its two spans make."""
     (top, heights), (left, widths) = down, across
-    rows, places = enumerate_runs(torch.outer(heights, widths).flatten())
+    rows, positions = enumerate_segments(torch.outer(heights, widths).flatten())
     y, x = rows // len(left), rows % len(left)
-    return rows, (top[y] + places // widths[x]) * len(left) + left[x] + places % widths[x]
+    return rows, (top[y] + positions // widths[x]) * len(left) + left[x] + positions % widths[x]
 
 
 def blocks(layout: Tensor, height: int, width: int) -> Entries:
     block_rows, block_columns = layout.nonzero().unbind(1)
     counts = torch.bincount(block_rows, minlength=len(layout))
-    rows, places = enumerate_runs((counts * width).repeat_interleave(height))
+    rows, positions = enumerate_segments((counts * width).repeat_interleave(height))
     first_block = (counts.cumsum(0) - counts)[rows // height]
-    return rows, block_columns[first_block + places // width] * width + places % width
+    return rows, block_columns[first_block + positions // width] * width + positions % width

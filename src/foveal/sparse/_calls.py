@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .._runtime import describe, device_of, is_transformed, planned, recogniser, tf32_allowed
+from ._csr import CsrIndices
 from ._pattern import Pattern
-from ._structure import Structure
 
 CALLS_KEPT = 256  # for each pattern
 
@@ -17,15 +17,15 @@ Choice = tuple[planned, tuple[Any, ...]]  # a family of plans, and its arguments
 
 
 def remembered(operands: int) -> Callable[[Callable[..., Choice]], Callable[..., Any]]:
-    """Turn `choose(*operands, structure, *options)` into a function of the same arguments that runs what it chose."""
+    """Turn `choose(*operands, csr, *options)` into a function of the same arguments that runs what it chose."""
 
     def decorate(choose: Callable[..., Choice]) -> Callable[..., Any]:
         @functools.wraps(choose)
         def call(*args: Any) -> Any:
             tensors = [t if t.stride(-1) == 1 else t.contiguous() for t in args[:operands]]
-            structure, options = args[operands], args[operands + 1 :]
+            csr, options = args[operands], args[operands + 1 :]
             key = _key(choose.__name__, tensors, options)
-            found = structure.calls.get(key) or _remember(structure, key, tensors, choose(*tensors, *args[operands:]))
+            found = csr.calls.get(key) or _remember(csr, key, tensors, choose(*tensors, *args[operands:]))
             return found[0].run([*tensors, *found[1]])
 
         return call
@@ -38,7 +38,7 @@ def repeat(name: str, pattern: Any, tensors: tuple[Any, ...], *options: Hashable
     if is_transformed():
         return None
     try:
-        matches, run, schedule = pattern._structure.calls[_quick_key(name, tensors, options)]
+        matches, run, schedule = pattern._csr.calls[_quick_key(name, tensors, options)]
     except (KeyError, AttributeError, RuntimeError):  # new, or bad in a way that the checks will name
         return None
     if matches(*tensors) and not (tensors[0].data_ptr() | tensors[-1].data_ptr()) & 15:
@@ -49,7 +49,7 @@ def repeat(name: str, pattern: Any, tensors: tuple[Any, ...], *options: Hashable
 def noted(out: Tensor, name: str, pattern: Pattern, tensors: tuple[Tensor, ...], *options: Hashable) -> Tensor:
     """Note a call of one or two tensors that has run a plan without gradients, and pass on its result."""
     if not out.requires_grad and (matches := recogniser(*tensors)):
-        calls = pattern._structure.calls
+        calls = pattern._csr.calls
         if found := calls.get(_key(name, tensors, options)):
             calls[_quick_key(name, tensors, options)] = matches, found[0].run, tuple(found[1])
     return out
@@ -63,11 +63,11 @@ def _key(name: str, tensors: Sequence[Tensor], options: tuple[Hashable, ...]) ->
     return name, options, tf32_allowed(), *map(describe, tensors)
 
 
-def _remember(structure: Structure, key: Hashable, tensors: list[Tensor], choice: Choice) -> Any:
+def _remember(csr: CsrIndices, key: Hashable, tensors: list[Tensor], choice: Choice) -> Any:
     family, rest = choice
-    if len(structure.calls) >= CALLS_KEPT:
-        structure.calls.clear()
-    found = structure.calls[key] = family.plan(device_of(structure.device), *tensors, *rest), [*_tensors_in(rest)]
+    if len(csr.calls) >= CALLS_KEPT:
+        csr.calls.clear()
+    found = csr.calls[key] = family.plan(device_of(csr.device), *tensors, *rest), [*_tensors_in(rest)]
     return found
 
 

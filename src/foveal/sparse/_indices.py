@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-LONGEST_SIDE = 2**31 - 1
+MAX_SIDE = 2**31 - 1
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
@@ -16,33 +16,33 @@ def index_dtype(largest: int) -> torch.dtype:
 
 
 def offsets_of(counts: Tensor) -> Tensor:
-    """Where each of some consecutive runs starts, and where the last one ends."""
+    """Return the exclusive prefix sum of segment lengths: where each segment starts, then where the last one ends."""
     return torch.nn.functional.pad(counts.cumsum(0), (1, 0))
 
 
-def runs_of(offsets: Tensor, total: int) -> Tensor:
-    """The run that each of `total` items lies in: CSR to COO. Uneven runs cost no more than even ones."""
+def segment_ids(offsets: Tensor, total: int) -> Tensor:
+    """Return the segment of each of `total` items, as in CSR to COO. Uneven segments cost no more than even ones."""
     items = torch.arange(total, dtype=offsets.dtype, device=offsets.device)
     return torch.searchsorted(offsets[1:], items, right=True, out_int32=offsets.dtype == torch.int32)
 
 
-def enumerate_runs(counts: Tensor) -> tuple[Tensor, Tensor]:
-    """For each item of runs of these lengths: its run, and its place in that run."""
+def enumerate_segments(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Given the lengths of consecutive segments, return each item's segment and its index within that segment."""
     offsets = offsets_of(counts)
-    runs = runs_of(offsets, int(offsets[-1]))
-    return runs, torch.arange(len(runs), device=runs.device) - offsets[runs]
+    segments = segment_ids(offsets, int(offsets[-1]))
+    return segments, torch.arange(len(segments), device=segments.device) - offsets[segments]
 
 
 def checked_count(name: str, value: Any, least: int = 0) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    if not least <= operator.index(value) <= LONGEST_SIDE:
-        raise ValueError(f"{name} must lie between {least} and {LONGEST_SIDE}, got {value}")
+    if not least <= operator.index(value) <= MAX_SIDE:
+        raise ValueError(f"{name} must lie between {least} and {MAX_SIDE}, got {value}")
     return operator.index(value)
 
 
 def checked_pair(name: str, value: Any, least: int = 0) -> tuple[int, int]:
-    """Two integers; a single one stands for both."""
+    """Return two integers. A single one stands for both."""
     pair = value if isinstance(value, (tuple, list)) else (value, value)
     if len(pair) != 2:
         raise ValueError(f"{name} must be one integer or two, got {value!r}")
@@ -58,7 +58,7 @@ def check_mask(name: str, mask: Any) -> None:
 
 
 def checked_vectors(**vectors: Any) -> list[Tensor]:
-    """Each as int64, once they are known to be vectors of integers on one device."""
+    """Check that the arguments are vectors of integers on one device, and return them as int64."""
     for name, vector in vectors.items():
         if not isinstance(vector, Tensor) or vector.dtype not in INTEGERS:
             got = vector.dtype if isinstance(vector, Tensor) else type(vector).__name__
@@ -91,7 +91,7 @@ def check_range(name: str, indices: Tensor, bound: int) -> None:
 
 
 def row_major(rows: Tensor, columns: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The entries sorted, and where each came from, or None if they were in order. Duplicates raise."""
+    """Sort the entries. Also return the permutation, or None if they were in order. Duplicates raise."""
     keys = rows.long() * width + columns
     if bool((keys[1:] > keys[:-1]).all()):
         return rows, columns, None

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._runtime import Operator, device_of, triton_unsupported_reasons
 from ._backends import torch as _torch
-from ._structure import Structure, owner_of, structure_of, transposed
+from ._csr import CsrIndices, csr_of, owner_of, transposed
 
 _PATTERN = "Tensor offsets, Tensor columns, SymInt width"
 WIDEST_FUSED_DIM = 1024
@@ -34,29 +34,29 @@ def _triton() -> Any:
     return importlib.import_module("._backends.triton", __package__)
 
 
-def _backend(structure: Structure, *operands: Tensor, strategy: str = "") -> Any:
+def _backend(csr: CsrIndices, *operands: Tensor, strategy: str = "") -> Any:
     """The PyTorch path, which is a gather, also takes every problem that has nothing to compute."""
-    if reasons := objections(structure.device, operands[0].dtype):
+    if reasons := objections(csr.device, operands[0].dtype):
         if strategy == "tiles":
             raise ValueError(f"strategy 'tiles' {'; '.join(reasons)}")
         return _torch
-    return _triton() if structure.nnz and all(map(Tensor.numel, operands)) else _torch
+    return _triton() if csr.nnz and all(map(Tensor.numel, operands)) else _torch
 
 
-def _attention_backend(structure: Structure, q: Tensor, v: Tensor, strategy: str) -> Any:
-    backend = _backend(structure, q, v, strategy=strategy)
+def _attention_backend(csr: CsrIndices, q: Tensor, v: Tensor, strategy: str) -> Any:
+    backend = _backend(csr, q, v, strategy=strategy)
     return _torch if max(q.shape[3], v.shape[3]) > WIDEST_FUSED_DIM and strategy != "tiles" else backend
 
 
 def _save(ctx: Any, tensors: tuple[Tensor, ...], offsets: Tensor, columns: Tensor, width: int) -> None:
     ctx.save_for_backward(*tensors, offsets, columns)
     ctx.width = width
-    ctx.structure = owner_of(offsets)  # the caller may drop the pattern, and its schedules, before the backward pass
+    ctx.csr = owner_of(offsets)  # the caller may drop the pattern, and its schedules, before the backward pass
 
 
 def _run_sddmm(a: Tensor, b: Tensor, offsets: Tensor, columns: Tensor, width: int, strategy: str) -> Tensor:
-    structure = structure_of(offsets, columns, width)
-    return _backend(structure, a, strategy=strategy).sddmm(a, b, structure, strategy)
+    csr = csr_of(offsets, columns, width)
+    return _backend(csr, a, strategy=strategy).sddmm(a, b, csr, strategy)
 
 
 def _sddmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -77,11 +77,11 @@ sddmm = _operator(
 
 
 def _run_spmm(values: Tensor, dense: Tensor, offsets: Tensor, columns: Tensor, width: int, transpose: bool) -> Tensor:
-    structure = structure_of(offsets, columns, width)
+    csr = csr_of(offsets, columns, width)
     if transpose:
-        structure, order = structure.kept(transposed)
+        csr, order = csr.cached(transposed)
         values = values.index_select(1, order)
-    return _backend(structure, dense).spmm(values, dense, structure)
+    return _backend(csr, dense).spmm(values, dense, csr)
 
 
 def _fake_spmm(values: Tensor, dense: Tensor, offsets: Tensor, columns: Tensor, width: int, transpose: bool) -> Tensor:
@@ -112,13 +112,13 @@ spmm = _operator(
 
 
 def _run_softmax(values: Tensor, *pattern: Any) -> Tensor:
-    structure = structure_of(*pattern)
-    return _backend(structure, values).softmax(values, structure)
+    csr = csr_of(*pattern)
+    return _backend(csr, values).softmax(values, csr)
 
 
 def _run_softmax_backward(out: Tensor, grad: Tensor, *pattern: Any) -> Tensor:
-    structure = structure_of(*pattern)
-    return _backend(structure, out).softmax_backward(out, grad, structure)
+    csr = csr_of(*pattern)
+    return _backend(csr, out).softmax_backward(out, grad, csr)
 
 
 def _softmax_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -143,8 +143,8 @@ softmax_backward = _operator(
 
 
 def _run_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    structure, (scale, strategy) = structure_of(*rest[:3]), rest[3:]
-    return _attention_backend(structure, q, v, strategy).attention(q, k, v, structure, scale, strategy)
+    csr, (scale, strategy) = csr_of(*rest[:3]), rest[3:]
+    return _attention_backend(csr, q, v, strategy).attention(q, k, v, csr, scale, strategy)
 
 
 def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -156,9 +156,9 @@ def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, T
 def _run_attention_backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, stats: Tensor, dout: Tensor, *rest: Any
 ) -> Any:
-    structure, (scale, strategy) = structure_of(*rest[:3]), rest[3:]
-    backend = _attention_backend(structure, q, v, strategy)
-    return backend.attention_backward(q, k, v, out, stats, dout, structure, scale, strategy)
+    csr, (scale, strategy) = csr_of(*rest[:3]), rest[3:]
+    backend = _attention_backend(csr, q, v, strategy)
+    return backend.attention_backward(q, k, v, out, stats, dout, csr, scale, strategy)
 
 
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

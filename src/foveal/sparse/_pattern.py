@@ -1,16 +1,17 @@
 """The public class of sparse patterns."""
 
 import numbers
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _builders, _structure
-from ._indices import check_mask, checked_count, checked_pair, runs_of
-from ._structure import Structure
+from . import _builders, _csr
+from ._csr import CsrIndices
+from ._indices import check_mask, checked_count, checked_pair, segment_ids
 
 Pair = int | tuple[int, int]
-Place = torch.device | str | int | None
+DeviceLike = torch.device | str | int | None
 
 
 class Pattern:
@@ -20,28 +21,32 @@ class Pattern:
     entries were given. Build a pattern once and keep it: what the kernels work out from it stays with it.
     """
 
-    def __init__(self, structure: Structure, order: Tensor | None = None) -> None:
-        if not isinstance(structure, Structure):
+    def __init__(self, csr: CsrIndices, order: Tensor | None = None) -> None:
+        if not isinstance(csr, CsrIndices):
             raise TypeError("build a Pattern with from_mask, from_csr, from_coo, from_torch or one of the builders")
-        self._structure = structure
+        self._csr = csr
         self._order = order
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._csr = state["_csr" if "_csr" in state else "_structure"]  # older pickles use the second name
+        self._order = state["_order"]
 
     @classmethod
     def from_mask(cls, mask: Tensor) -> "Pattern":
         """The True entries of a boolean `(M, N)` tensor."""
         check_mask("mask", mask)
         rows, columns = mask.nonzero().unbind(1)
-        return cls(Structure.of_sorted(rows, columns, *checked_pair("mask's shape", mask.shape)))
+        return cls(CsrIndices.from_sorted(rows, columns, *checked_pair("mask's shape", mask.shape)))
 
     @classmethod
     def from_csr(cls, offsets: Tensor, columns: Tensor, shape: Pair) -> "Pattern":
         """Row `i` holds `columns[offsets[i]:offsets[i + 1]]`, in any order; see `order`."""
-        return cls(*_structure.from_csr(offsets, columns, *checked_pair("shape", shape)))
+        return cls(*_csr.from_csr(offsets, columns, *checked_pair("shape", shape)))
 
     @classmethod
     def from_coo(cls, rows: Tensor, columns: Tensor, shape: Pair) -> "Pattern":
         """The entries `(rows[e], columns[e])`, in any order; see `order`."""
-        return cls(*_structure.from_coo(rows, columns, *checked_pair("shape", shape)))
+        return cls(*_csr.from_coo(rows, columns, *checked_pair("shape", shape)))
 
     @classmethod
     def from_torch(cls, tensor: Tensor) -> "Pattern":
@@ -56,13 +61,13 @@ class Pattern:
             return cls.from_csr(tensor.crow_indices(), tensor.col_indices(), shape)
         if tensor.layout == torch.sparse_csc:
             rows = tensor.row_indices()
-            return cls.from_coo(rows, runs_of(tensor.ccol_indices(), len(rows)), shape)
+            return cls.from_coo(rows, segment_ids(tensor.ccol_indices(), len(rows)), shape)
         rows, columns = tensor.to_sparse_coo()._indices()  # indices() would need duplicates to be summed first
         return cls.from_coo(rows, columns, shape)
 
     @classmethod
     def random(
-        cls, shape: Pair, density: float, *, generator: torch.Generator | None = None, device: Place = None
+        cls, shape: Pair, density: float, *, generator: torch.Generator | None = None, device: DeviceLike = None
     ) -> "Pattern":
         """`round(density * M * N)` entries, chosen uniformly. They are drawn on the generator's device."""
         height, width = checked_pair("shape", shape)
@@ -70,19 +75,19 @@ class Pattern:
             raise TypeError(f"density must be a number, got {density!r}")
         if not 0 <= density <= 1:
             raise ValueError(f"density must lie between 0 and 1, got {density}")
-        place = torch.empty(0, device=device).device
+        target = torch.empty(0, device=device).device
         count = min(round(density * height * width), height * width)
-        cells = _builders.random_cells(height * width, count, generator, generator.device if generator else place)
-        cells = cells.to(place)
-        return cls(Structure.of_sorted(cells // max(width, 1), cells % max(width, 1), height, width))
+        cells = _builders.random_cells(height * width, count, generator, generator.device if generator else target)
+        cells = cells.to(target)
+        return cls(CsrIndices.from_sorted(cells // max(width, 1), cells % max(width, 1), height, width))
 
     @classmethod
-    def band(cls, shape: Pair, left: int, right: int, *, device: Place = None) -> "Pattern":
+    def band(cls, shape: Pair, left: int, right: int, *, device: DeviceLike = None) -> "Pattern":
         """Row `i` holds columns `i - left` to `i + right`, both included."""
         height, width = checked_pair("shape", shape)
         left, right = checked_count("left", left), checked_count("right", right)
         spans = _builders.sliding_spans(torch.arange(height, device=device), width, left, right)
-        return cls(Structure.of_sorted(*_builders.along_a_line(spans), height, width))
+        return cls(CsrIndices.from_sorted(*_builders.along_a_line(spans), height, width))
 
     @classmethod
     def blocks(cls, layout: Tensor, block_size: Pair) -> "Pattern":
@@ -90,10 +95,10 @@ class Pattern:
         check_mask("layout", layout)
         height, width = checked_pair("block_size", block_size, 1)
         shape = checked_pair("the pattern's shape", (layout.shape[0] * height, layout.shape[1] * width))
-        return cls(Structure.of_sorted(*_builders.blocks(layout, height, width), *shape))
+        return cls(CsrIndices.from_sorted(*_builders.blocks(layout, height, width), *shape))
 
     @classmethod
-    def windows_2d(cls, grid: Pair, window: Pair, shift: Pair = 0, *, device: Place = None) -> "Pattern":
+    def windows_2d(cls, grid: Pair, window: Pair, shift: Pair = 0, *, device: DeviceLike = None) -> "Pattern":
         """Swin's pattern: the cells of a grid, numbered line by line, see the cells of their own window.
 
         Windows tile the grid, with a corner at `shift`, and are cut off at its edges.
@@ -102,7 +107,7 @@ class Pattern:
         return cls._over_a_grid(*[_builders.window_spans(torch.arange(n, device=device), w, s) for n, w, s in axes])
 
     @classmethod
-    def band_2d(cls, grid: Pair, radius: Pair, *, device: Place = None) -> "Pattern":
+    def band_2d(cls, grid: Pair, radius: Pair, *, device: DeviceLike = None) -> "Pattern":
         """A sliding window: the cells of a grid, numbered line by line, see those within `radius` on both axes."""
         axes = zip(checked_pair("grid", grid), checked_pair("radius", radius), strict=True)
         return cls._over_a_grid(*[_builders.sliding_spans(torch.arange(n, device=device), n, r, r) for n, r in axes])
@@ -110,16 +115,16 @@ class Pattern:
     @classmethod
     def _over_a_grid(cls, down: _builders.Spans, across: _builders.Spans) -> "Pattern":
         cells = checked_count("the number of cells", len(down[0]) * len(across[0]))
-        return cls(Structure.of_sorted(*_builders.over_a_grid(down, across), cells, cells))
+        return cls(CsrIndices.from_sorted(*_builders.over_a_grid(down, across), cells, cells))
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self._structure.offsets.shape[0] - 1, self._structure.width
+        return self._csr.offsets.shape[0] - 1, self._csr.width
 
     @property
     def nnz(self) -> int:
         """The number of entries."""
-        return self._structure.columns.shape[0]
+        return self._csr.columns.shape[0]
 
     @property
     def density(self) -> float:
@@ -127,7 +132,7 @@ class Pattern:
 
     @property
     def device(self) -> torch.device:
-        return self._structure.offsets.device
+        return self._csr.offsets.device
 
     @property
     def order(self) -> Tensor:
@@ -139,18 +144,18 @@ class Pattern:
 
     def transpose(self) -> "Pattern":
         """The N x M pattern `t` whose values are `values[..., t.order]`."""
-        return Pattern(*self._structure.kept(_structure.transposed))
+        return Pattern(*self._csr.cached(_csr.transposed))
 
     def to(self, device: torch.device | str | int) -> "Pattern":
         """This pattern on another device; itself if it is already there."""
         if not isinstance(device, (torch.device, str, int)):
             raise TypeError(f"device must be a device, got {device!r}")
-        old = self._structure
+        old = self._csr
         offsets = old.offsets.to(device)
         if offsets is old.offsets:
             return self
         order = None if self._order is None else self._order.to(device)
-        return Pattern(Structure(offsets, old.columns.to(device), old.width), order)
+        return Pattern(CsrIndices(offsets, old.columns.to(device), old.width), order)
 
     def to_mask(self) -> Tensor:
         mask = torch.zeros(self.shape, dtype=torch.bool, device=self.device)
@@ -159,11 +164,11 @@ class Pattern:
 
     def to_csr(self) -> tuple[Tensor, Tensor]:
         """Copies of `(offsets, columns)`, in int32 where that is wide enough."""
-        return self._structure.offsets.clone(), self._structure.columns.clone()
+        return self._csr.offsets.clone(), self._csr.columns.clone()
 
     def to_coo(self) -> tuple[Tensor, Tensor]:
         """New int32 tensors `(rows, columns)`. This runs on the pattern's device and does not wait for it."""
-        return self._structure.rows().int(), self._structure.columns.clone()
+        return self._csr.rows().int(), self._csr.columns.clone()
 
     def to_torch(self, values: Tensor | None = None, *, layout: torch.layout = torch.sparse_csr) -> Tensor:
         """A sparse CSR or COO tensor that holds `values`, `(nnz,)` or `(batch, nnz)`; by default, ones."""

@@ -1,7 +1,7 @@
 """Softmax and its gradient. A program holds a tile of rows in registers, so each byte is moved once.
 
-A row too long for that is cut into pieces. A first kernel then leaves a summary of each piece, and the main kernel
-combines its row's summaries in place of reducing its own tile.
+A row too long for that is split. A first kernel then stores each split's maximum and sum, and the main kernel
+combines its row's partial results in place of reducing its own tile.
 """
 
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-SUMMARIES_AT_ONCE = tl.constexpr(256)
+PARTIALS_PER_STEP = tl.constexpr(256)
 
 
 class Rows(NamedTuple):
@@ -18,9 +18,9 @@ class Rows(NamedTuple):
     count: Any
     sizes: Any  # of the batch axes, fastest first
     length: Any
-    pieces: Any  # in each row, or None if rows are whole
+    splits: Any  # in each row, or None if rows are whole
     query_strides: Any  # turn a row's number into its query's, as strides turn it into an address; None unless causal
-    first_reach: Any  # how many columns query 0 sees; may be negative
+    first_limit: Any  # how many columns query 0 sees, which may be negative
 
 
 class Matrix(NamedTuple):
@@ -29,13 +29,13 @@ class Matrix(NamedTuple):
     column_stride: Any
 
 
-class Place(NamedTuple):
-    """Where a program's tile lies. The fields broadcast to (tile rows, tile columns)."""
+class WorkTile(NamedTuple):
+    """The coordinates of a program's tile. The fields broadcast to (tile rows, tile columns)."""
 
     row: Any
     column: Any
-    exists: Any
-    reach: Any  # how many columns the causal rule leaves to each row, or just the length
+    valid: Any
+    limit: Any  # how many columns each row sees: its causal limit, or else the length
 
 
 @triton.jit
@@ -48,18 +48,18 @@ def _offset(row: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _locate(rows: Rows, TILE: tl.constexpr) -> Place:
+def _get_work_tile(rows: Rows, TILE: tl.constexpr) -> WorkTile:
     program = tl.program_id(0)
-    # Left alone, the mask's bytes would be dealt out 16 to a thread, and the scores shuffled to match.
+    # Without this hint, each thread would load 16 bytes of the mask, and the scores be shuffled to match.
     column = tl.max_contiguous(tl.arange(0, TILE.columns), TILE.vector)[None, :]
-    if rows.pieces is not None:
-        column += (program % rows.pieces).to(rows.length.dtype) * TILE.columns
-        program //= rows.pieces
+    if rows.splits is not None:
+        column += (program % rows.splits).to(rows.length.dtype) * TILE.columns
+        program //= rows.splits
     row = program.to(rows.count.dtype) * TILE.rows + tl.arange(0, TILE.rows)[:, None]
-    reach = rows.length
+    limit = rows.length
     if rows.query_strides is not None:
-        reach = rows.first_reach + _offset(row, rows.sizes, rows.query_strides).to(rows.first_reach.dtype)
-    return Place(row, column, (row < rows.count) & (column < rows.length), reach)
+        limit = rows.first_limit + _offset(row, rows.sizes, rows.query_strides).to(rows.first_limit.dtype)
+    return WorkTile(row, column, (row < rows.count) & (column < rows.length), limit)
 
 
 @triton.jit
@@ -68,130 +68,140 @@ def _addresses(matrix: Matrix, rows: Rows, row: tl.tensor, column: tl.tensor) ->
 
 
 @triton.jit
-def _read(matrix: Matrix, rows: Rows, place: Place, other: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    """Columns out of reach come back as `other`, unless that is None or they share a vector with one in reach."""
+def _read(matrix: Matrix, rows: Rows, work: WorkTile, other: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """Load a tile. Columns past the limit read as `other`, unless it is None or a visible one shares their vector."""
     if TILE.aligned:
-        wanted = place.exists
+        wanted = work.valid
         if rows.query_strides is not None:
-            wanted &= place.column // TILE.vector * TILE.vector < place.reach
-        return tl.load(_addresses(matrix, rows, place.row, place.column), wanted, other)
+            wanted &= work.column // TILE.vector * TILE.vector < work.limit
+        return tl.load(_addresses(matrix, rows, work.row, work.column), wanted, other)
     else:
         # If each of so many narrow loads has a condition, ptxas waits for one before it starts the next. So they fetch
-        # the nearest element in reach instead. The hint keeps neighbouring threads on neighbouring columns.
-        row = tl.minimum(place.row, rows.count - 1)
-        last = tl.maximum(tl.minimum(place.reach, rows.length) - 1, 0)
-        column = tl.max_contiguous(tl.minimum(place.column, last), [1, 2])
+        # the nearest visible element instead. The hint keeps neighbouring threads on neighbouring columns.
+        row = tl.minimum(work.row, rows.count - 1)
+        last = tl.maximum(tl.minimum(work.limit, rows.length) - 1, 0)
+        column = tl.max_contiguous(tl.minimum(work.column, last), [1, 2])
         values = tl.load(_addresses(matrix, rows, row, column))
-        return values if other is None else tl.where(place.column < place.reach, values, other)
+        return values if other is None else tl.where(work.column < work.limit, values, other)
 
 
 @triton.jit
-def _write(matrix: Matrix, rows: Rows, place: Place, values: tl.tensor) -> None:
-    tl.store(_addresses(matrix, rows, place.row, place.column), values, place.exists)
+def _write(matrix: Matrix, rows: Rows, work: WorkTile, values: tl.tensor) -> None:
+    tl.store(_addresses(matrix, rows, work.row, work.column), values, work.valid)
 
 
 @triton.jit
 def _scores(
-    x: Matrix, mask: Matrix, HIDING: tl.constexpr, shrink: float, rows: Rows, place: Place, TILE: tl.constexpr
+    x: Matrix,
+    mask: Matrix,
+    MASKED_VALUE: tl.constexpr,
+    pre_scale: float,
+    rows: Rows,
+    work: WorkTile,
+    TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The tile's scores, with -inf for whatever is hidden."""
-    scores = _read(x, rows, place, None, TILE).to(tl.float32) * shrink
-    visible = place.column < place.reach
+    """Load the tile's scores in fp32, with -inf wherever they are masked."""
+    scores = _read(x, rows, work, None, TILE).to(tl.float32) * pre_scale
+    visible = work.column < work.limit
     if mask is not None:
         as_bytes = Matrix(mask.start.to(tl.pointer_type(tl.uint8)), mask.row_strides, mask.column_stride)
-        shown = _read(as_bytes, rows, place, HIDING, TILE) != HIDING
-        visible = shown if rows.query_strides is None else shown & visible
+        unmasked = _read(as_bytes, rows, work, MASKED_VALUE, TILE) != MASKED_VALUE
+        visible = unmasked if rows.query_strides is None else unmasked & visible
     return tl.where(visible, scores, -float("inf"))
 
 
 @triton.jit
-def _weights(scores: tl.tensor, peak: tl.tensor, stretch: float) -> tl.tensor:
-    return tl.exp2((scores - tl.where(peak == -float("inf"), 0.0, peak)) * stretch)
+def _exp_scores(scores: tl.tensor, row_max: tl.tensor, scale_log2: float) -> tl.tensor:
+    return tl.exp2((scores - tl.where(row_max == -float("inf"), 0.0, row_max)) * scale_log2)
 
 
 @triton.jit
-def _row_max(values: tl.tensor) -> tl.tensor:
+def _max_rows(values: tl.tensor) -> tl.tensor:
     return tl.max(values, 1, keep_dims=True)
 
 
 @triton.jit
-def _row_sum(values: tl.tensor) -> tl.tensor:
+def _sum_rows(values: tl.tensor) -> tl.tensor:
     return tl.sum(values, 1, keep_dims=True)
 
 
 @triton.jit
-def _read_summaries(summaries: tl.tensor, first: int, rows: Rows, other: float) -> tl.tensor:
-    """Those of the pieces of this program's row, from the `first`."""
-    piece = first + tl.arange(0, SUMMARIES_AT_ONCE)
-    return tl.load(summaries + tl.program_id(0) // rows.pieces * rows.pieces + piece, piece < rows.pieces, other)
+def _load_partials(partials: tl.tensor, first: int, rows: Rows, other: float) -> tl.tensor:
+    """Load the partial results of this program's row, starting at split `first`."""
+    split = first + tl.arange(0, PARTIALS_PER_STEP)
+    return tl.load(partials + tl.program_id(0) // rows.splits * rows.splits + split, split < rows.splits, other)
 
 
 @triton.jit
-def _combined(peaks: tl.tensor, totals: tl.tensor, stretch: float, rows: Rows) -> tl.tuple:
-    """A row's peak and total weight, from those of its pieces."""
-    peak, total = tl.full((), -float("inf"), tl.float32), tl.zeros((), tl.float32)
-    for first in range(0, rows.pieces, SUMMARIES_AT_ONCE):
-        their_peaks = _read_summaries(peaks, first, rows, -float("inf"))
-        their_totals = _read_summaries(totals, first, rows, 0.0)
-        higher = tl.maximum(peak, tl.max(their_peaks))
-        total = total * _weights(peak, higher, stretch) + tl.sum(their_totals * _weights(their_peaks, higher, stretch))
-        peak = higher
-    return peak, total
+def _combine_partials(partial_max: tl.tensor, partial_sum: tl.tensor, scale_log2: float, rows: Rows) -> tl.tuple:
+    """Return a row's row_max and row_sum, from those of its splits."""
+    row_max, row_sum = tl.full((), -float("inf"), tl.float32), tl.zeros((), tl.float32)
+    for first in range(0, rows.splits, PARTIALS_PER_STEP):
+        maxima = _load_partials(partial_max, first, rows, -float("inf"))
+        sums = _load_partials(partial_sum, first, rows, 0.0)
+        new_max = tl.maximum(row_max, tl.max(maxima))
+        row_sum = row_sum * _exp_scores(row_max, new_max, scale_log2) + tl.sum(
+            sums * _exp_scores(maxima, new_max, scale_log2)
+        )
+        row_max = new_max
+    return row_max, row_sum
 
 
 @triton.jit
-def softmax_of_pieces(
-    x: Matrix, mask: Matrix, peaks: tl.tensor, totals: tl.tensor,
-    rows: Rows, HIDING: tl.constexpr, shrink: float, stretch: float, TILE: tl.constexpr,
+def softmax_partials(
+    x: Matrix, mask: Matrix, partial_max: tl.tensor, partial_sum: tl.tensor,
+    rows: Rows, MASKED_VALUE: tl.constexpr, pre_scale: float, scale_log2: float, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    scores = _scores(x, mask, HIDING, shrink, rows, _locate(rows, TILE), TILE)
-    peak = tl.max(tl.max(scores, 1))
-    tl.store(peaks + tl.program_id(0), peak)
-    tl.store(totals + tl.program_id(0), tl.sum(tl.sum(_weights(scores, peak, stretch), 1)))
+    scores = _scores(x, mask, MASKED_VALUE, pre_scale, rows, _get_work_tile(rows, TILE), TILE)
+    row_max = tl.max(tl.max(scores, 1))
+    tl.store(partial_max + tl.program_id(0), row_max)
+    tl.store(partial_sum + tl.program_id(0), tl.sum(tl.sum(_exp_scores(scores, row_max, scale_log2), 1)))
 
 
 @triton.jit
 def softmax(
-    y: Matrix, x: Matrix, mask: Matrix, peaks: tl.tensor, totals: tl.tensor,
-    rows: Rows, HIDING: tl.constexpr, shrink: float, stretch: float, TILE: tl.constexpr,
+    y: Matrix, x: Matrix, mask: Matrix, partial_max: tl.tensor, partial_sum: tl.tensor,
+    rows: Rows, MASKED_VALUE: tl.constexpr, pre_scale: float, scale_log2: float, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """y = 2 ** ((x * shrink - peak) * stretch), normalised."""
-    place = _locate(rows, TILE)
-    scores = _scores(x, mask, HIDING, shrink, rows, place, TILE)
-    if rows.pieces is None:
-        weights = _weights(scores, _row_max(scores), stretch)
-        total = _row_sum(weights)
+    """y = 2 ** ((x * pre_scale - row_max) * scale_log2), normalised."""
+    work = _get_work_tile(rows, TILE)
+    scores = _scores(x, mask, MASKED_VALUE, pre_scale, rows, work, TILE)
+    if rows.splits is None:
+        p = _exp_scores(scores, _max_rows(scores), scale_log2)
+        row_sum = _sum_rows(p)
     else:
-        peak, total = _combined(peaks, totals, stretch, rows)
-        weights = _weights(scores, peak, stretch)
-    _write(y, rows, place, weights * tl.where(total == 0.0, 0.0, 1.0 / total))
+        row_max, row_sum = _combine_partials(partial_max, partial_sum, scale_log2, rows)
+        p = _exp_scores(scores, row_max, scale_log2)
+    _write(y, rows, work, p * tl.where(row_sum == 0.0, 0.0, 1.0 / row_sum))
 
 
 @triton.jit
-def _gradient_and_output(grad: Matrix, y: Matrix, rows: Rows, place: Place, TILE: tl.constexpr) -> tl.tuple:
-    """An output of 0 was hidden, or as good as hidden: not even a NaN in its gradient may have an effect."""
-    incoming = _read(grad, rows, place, None, TILE).to(tl.float32)
-    output = _read(y, rows, place, 0.0, TILE).to(tl.float32)
-    return tl.where(output == 0.0, 0.0, incoming), output
+def _load_dy_and_y(grad: Matrix, y: Matrix, rows: Rows, work: WorkTile, TILE: tl.constexpr) -> tl.tuple:
+    """An output of 0 was masked or underflowed, so zero its gradient: not even a NaN there may have an effect."""
+    dy = _read(grad, rows, work, None, TILE).to(tl.float32)
+    output = _read(y, rows, work, 0.0, TILE).to(tl.float32)
+    return tl.where(output == 0.0, 0.0, dy), output
 
 
 @triton.jit
-def softmax_backward_of_pieces(grad: Matrix, y: Matrix, means: tl.tensor, rows: Rows, TILE: tl.constexpr) -> None:
-    incoming, output = _gradient_and_output(grad, y, rows, _locate(rows, TILE), TILE)
-    tl.store(means + tl.program_id(0), tl.sum(tl.sum(incoming * output, 1)))
+def softmax_backward_partials(
+    grad: Matrix, y: Matrix, partial_delta: tl.tensor, rows: Rows, TILE: tl.constexpr
+) -> None:
+    dy, output = _load_dy_and_y(grad, y, rows, _get_work_tile(rows, TILE), TILE)
+    tl.store(partial_delta + tl.program_id(0), tl.sum(tl.sum(dy * output, 1)))
 
 
 @triton.jit
 def softmax_backward(
-    dx: Matrix, grad: Matrix, y: Matrix, means: tl.tensor, rows: Rows, scale: float, TILE: tl.constexpr
+    dx: Matrix, grad: Matrix, y: Matrix, partial_delta: tl.tensor, rows: Rows, scale: float, TILE: tl.constexpr
 ) -> None:
-    """dx = scale * y * (grad - mean), where the mean of grad is weighted by y."""
-    place = _locate(rows, TILE)
-    incoming, output = _gradient_and_output(grad, y, rows, place, TILE)
-    if rows.pieces is None:
-        mean = _row_sum(incoming * output)
+    """dx = scale * y * (grad - delta), where delta = rowsum(y * grad)."""
+    work = _get_work_tile(rows, TILE)
+    dy, output = _load_dy_and_y(grad, y, rows, work, TILE)
+    if rows.splits is None:
+        delta = _sum_rows(dy * output)
     else:
-        mean = tl.zeros((), tl.float32)
-        for first in range(0, rows.pieces, SUMMARIES_AT_ONCE):
-            mean += tl.sum(_read_summaries(means, first, rows, 0.0))
-    _write(dx, rows, place, (incoming - mean) * output * scale)
+        delta = tl.zeros((), tl.float32)
+        for first in range(0, rows.splits, PARTIALS_PER_STEP):
+            delta += tl.sum(_load_partials(partial_delta, first, rows, 0.0))
+    _write(dx, rows, work, (dy - delta) * output * scale)

@@ -12,7 +12,7 @@ from .kernels import Matrix, Rows
 
 NARROWEST_TILE = 16
 LONGEST_WHOLE_ROW = 16384
-PIECE = 4096
+SPLIT_LENGTH = 4096
 CACHED_MASK = 1 << 20  # bytes of mask that stay in the L2 cache while a head's scores stream through it
 
 
@@ -27,7 +27,7 @@ class Tile:
 
 def tile_for(length: int, dtype: torch.dtype, is_backward: bool) -> Tile:
     """As few warps as hold a row, since a reduction across warps makes them wait for each other."""
-    columns = max(next_power_of_2(length), NARROWEST_TILE) if length <= LONGEST_WHOLE_ROW else PIECE
+    columns = max(next_power_of_2(length), NARROWEST_TILE) if length <= LONGEST_WHOLE_ROW else SPLIT_LENGTH
     aligned = length % 4 == 0
     per_warp = 1024 if aligned and not (is_backward and columns <= 2048) else 512
     return Tile(max(per_warp // columns, 1), columns, max(columns // per_warp, 1), 16 // dtype.itemsize, aligned)
@@ -70,42 +70,42 @@ def laid_out(tensors: list[Buffer], mask: Buffer | None, causal: bool, tile: Til
         count=math.prod(batch),
         sizes=tuple(axis.size for axis in axes),
         length=Divisible(length),
-        pieces=cdiv(length, tile.columns) if length > tile.columns else None,
+        splits=cdiv(length, tile.columns) if length > tile.columns else None,
         query_strides=query_strides if causal else None,
-        first_reach=length - batch[-1] + 1 if causal else None,
+        first_limit=length - batch[-1] + 1 if causal else None,
     )
     matrices = [Matrix(*fields) for fields in zip(buffers, row_strides, (s[-1] for s in strides), strict=True)]
     return (rows, *matrices, None) if mask is None else (rows, *matrices)
 
 
 def _launch(plan: Plan, kernel: Any, rows: Rows, tile: Tile, *args: Any, **options: Any) -> None:
-    programs = cdiv(rows.count, tile.rows) * (rows.pieces or 1) if rows.length else 0
+    programs = cdiv(rows.count, tile.rows) * (rows.splits or 1) if rows.length else 0
     plan.launch(kernel, (programs,), *args, TILE=tile, num_warps=tile.warps, **options)
 
 
-def _summaries(plan: Plan, rows: Rows) -> Buffer | None:
-    return plan.empty((rows.count, rows.pieces), torch.float32) if rows.pieces else None
+def _partials(plan: Plan, rows: Rows) -> Buffer | None:
+    return plan.empty((rows.count, rows.splits), torch.float32) if rows.splits else None
 
 
 @planned
 def forward(
-    plan: Plan, x: Buffer, mask: Buffer | None, hiding: int, shrink: float, stretch: float, causal: bool
+    plan: Plan, x: Buffer, mask: Buffer | None, masked_value: int, pre_scale: float, post_scale: float, causal: bool
 ) -> Buffer:
     y = plan.empty(x.shape, x.dtype)
     tile = tile_for(x.shape[-1], x.dtype, is_backward=False)
     rows, output, *inputs = laid_out([y, x], mask, causal, tile)
     shared = (
         *inputs,
-        _summaries(plan, rows),
-        _summaries(plan, rows),
+        _partials(plan, rows),
+        _partials(plan, rows),
         rows,
-        hiding,
-        shrink,
-        stretch * math.log2(math.e),
+        masked_value,
+        pre_scale,
+        post_scale * math.log2(math.e),
     )
-    # Fused into the subtraction of the peak, the scaling of a huge score would leave a huge rounding error behind.
-    if rows.pieces:
-        _launch(plan, kernels.softmax_of_pieces, rows, tile, *shared, enable_fp_fusion=False)
+    # Fused into the subtraction of row_max, the scaling of a huge score would leave a huge rounding error behind.
+    if rows.splits:
+        _launch(plan, kernels.softmax_partials, rows, tile, *shared, enable_fp_fusion=False)
     _launch(plan, kernels.softmax, rows, tile, output, *shared, enable_fp_fusion=False)
     return y
 
@@ -115,8 +115,8 @@ def backward(plan: Plan, grad: Buffer, y: Buffer, scale: float, causal: bool) ->
     dx = plan.empty(y.shape, y.dtype)
     tile = tile_for(y.shape[-1], y.dtype, is_backward=True)
     rows, output, *inputs, _ = laid_out([dx, grad, y], None, causal, tile)
-    shared = (*inputs, _summaries(plan, rows), rows)
-    if rows.pieces:
-        _launch(plan, kernels.softmax_backward_of_pieces, rows, tile, *shared)
+    shared = (*inputs, _partials(plan, rows), rows)
+    if rows.splits:
+        _launch(plan, kernels.softmax_backward_partials, rows, tile, *shared)
     _launch(plan, kernels.softmax_backward, rows, tile, output, *shared, scale)
     return dx

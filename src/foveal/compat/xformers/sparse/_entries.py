@@ -9,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .... import sparse
 from ....sparse._api import _check_values, _checked, _indices_of
-from ....sparse._indices import runs_of
+from ....sparse._indices import segment_ids
 from ....sparse._op import softmax_backward
 
 
@@ -89,7 +89,7 @@ def coo_entries(rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> Entrie
 
 def rows_of(offsets: Tensor, count: int) -> Tensor:
     """CSR to COO. Programs convert before every call, and each new tensor must lead to the same pattern."""
-    rows = runs_of(offsets, count)
+    rows = segment_ids(offsets, count)
     _sources[rows] = (offsets, _Stamp(offsets), _Stamp(rows))
     return rows
 

@@ -5,29 +5,33 @@ from dataclasses import dataclass
 import torch
 
 from ...._runtime import Device, cdiv, next_power_of_2
-from ..._structure import Structure
-from .schedules import Survey
+from ..._csr import CsrIndices
+from .schedules import TileStats
 
-WIDEST_TILED_ROWS = 512  # bytes of a key and its value together, padded
+MAX_TILED_ROW_BYTES = 512  # bytes of a key and its value together, padded
 WAVES = 8
-PANEL_SHARES = 0.56, 0.9  # of the L1 cache, for rows with many entries and with few
+PANEL_FRACTIONS = 0.56, 0.9  # of the L1 cache, for rows with many entries and with few
 
 
 @dataclass(frozen=True)
-class Walk:
-    abreast: int  # runs
-    stride: int  # entries of each in one turn of the loop
+class RowConfig:
+    """The configuration of the kernels that loop over row segments."""
+
+    rows_per_block: int  # row segments that one program processes side by side
+    entries_per_step: int  # entries of each segment in one iteration
     warps: int
 
 
 @dataclass(frozen=True)
-class Step:
-    abreast: int  # segments
-    slots: int
+class SddmmConfig:
+    """The configuration of the gather SDDMM kernel."""
+
+    rows_per_block: int  # row segments that one program processes side by side
+    slots: int  # the most entries in a segment
     vector: int  # elements that a lane loads at once
-    unrolled: int  # turns of the loop along a row
+    unroll: int  # the unroll factor of the loop over the dim
     warps: int
-    policy: str  # of the cache, for what is read only once
+    policy: str  # the eviction policy of data that is read only once
 
 
 @dataclass(frozen=True)
@@ -39,29 +43,31 @@ class Tile:
     stages: int
 
 
-def row_walk(dim: int, dtype: torch.dtype) -> Walk:
+def row_config(dim: int, dtype: torch.dtype) -> RowConfig:
     """Each lane holds 16 bytes of a row, where rows are that long."""
     row_bytes = next_power_of_2(dim) * dtype.itemsize
     lanes = min(max(row_bytes // 16, 1), 32)
-    return Walk(128 // lanes, 4 if row_bytes <= 512 else 1, 4)
+    return RowConfig(128 // lanes, 4 if row_bytes <= 512 else 1, 4)
 
 
-def softmax_walk(entries: int, rows: int) -> Walk:
-    lanes = 8 if entries < 24 * rows else 32
-    return Walk(512 // lanes, lanes, 4)
+def softmax_config(nnz: int, rows: int) -> RowConfig:
+    lanes = 8 if nnz < 24 * rows else 32
+    return RowConfig(512 // lanes, lanes, 4)
 
 
-def sddmm_step(structure: Structure, dim: int, dtype: torch.dtype, aligned: bool, device: Device) -> tuple[Step, int]:
-    """And the number of panels. A panel of `b` stays in the L1 cache while the rows of `a` stream past it."""
+def sddmm_config(
+    csr: CsrIndices, dim: int, dtype: torch.dtype, aligned: bool, device: Device
+) -> tuple[SddmmConfig, int]:
+    """Also return the number of column panels. A panel of `b` stays in L1 while the rows of `a` stream past it."""
     vector = min(16 // dtype.itemsize, max(next_power_of_2(dim) // 8, 1)) if aligned else 1
-    row_bytes, per_row = dim * dtype.itemsize, structure.nnz / structure.height
-    panels, fewest = (cdiv(structure.width * row_bytes, int(share * device.shared_memory)) for share in PANEL_SHARES)
+    row_bytes, per_row = dim * dtype.itemsize, csr.nnz / csr.height
+    panels, fewest = (cdiv(csr.width * row_bytes, int(fraction * device.shared_memory)) for fraction in PANEL_FRACTIONS)
     if per_row < 16 * panels:  # reading `a` for each panel costs more than a few misses do
         panels = fewest
     if per_row < panels:
         panels = 1
-    slots, unrolled = 8 if per_row > 12 * panels else 4, min(cdiv(dim, 8 * vector), 4)
-    return Step(128, slots, vector, unrolled, 32, "evict_first" if row_bytes >= 512 else ""), panels
+    slots, unroll = 8 if per_row > 12 * panels else 4, min(cdiv(dim, 8 * vector), 4)
+    return SddmmConfig(128, slots, vector, unroll, 32, "evict_first" if row_bytes >= 512 else ""), panels
 
 
 def _precision(dtype: torch.dtype, tf32: bool) -> str:
@@ -77,9 +83,9 @@ def is_sliced(dim: int, dtype: torch.dtype, device: Device) -> bool:
     return dim * dtype.itemsize > (512 if device.shared_memory > 128 << 10 else 256)
 
 
-def shares_of_a_block(blocks: int, survey: Survey, device: Device) -> int:
-    """Into how many programs to cut each block's tiles, to fill the device."""
-    return max(min(WAVES * device.multiprocessors // blocks, survey.longest_block // 4), 1)
+def splits_per_block(blocks: int, tile_stats: TileStats, device: Device) -> int:
+    """Return how many programs should share each row block's tiles, so that the grid fills the device."""
+    return max(min(WAVES * device.multiprocessors // blocks, tile_stats.max_tiles_per_block // 4), 1)
 
 
 def attention_tile(dtype: torch.dtype, tf32: bool, device: Device, backward: bool) -> Tile:
@@ -87,12 +93,12 @@ def attention_tile(dtype: torch.dtype, tf32: bool, device: Device, backward: boo
 
 
 def attention_fits_tiles(dim: int, v_dim: int, dtype: torch.dtype) -> bool:
-    return (next_power_of_2(dim) + next_power_of_2(v_dim)) * dtype.itemsize <= WIDEST_TILED_ROWS
+    return (next_power_of_2(dim) + next_power_of_2(v_dim)) * dtype.itemsize <= MAX_TILED_ROW_BYTES
 
 
-def sddmm_prefers_tiles(entries: int, survey: Survey, tile: Tile) -> bool:
-    return entries > (0.12 if tile.precision == "tf32x3" else 0.025) * survey.tiles * tile.height * tile.width
+def sddmm_prefers_tiles(nnz: int, tile_stats: TileStats, tile: Tile) -> bool:
+    return nnz > (0.12 if tile.precision == "tf32x3" else 0.025) * tile_stats.tiles * tile.height * tile.width
 
 
-def attention_prefers_tiles(entries: int, survey: Survey, tile: Tile) -> bool:
-    return entries > (0.1 if tile.precision == "tf32x3" else 0.025) * survey.tiles * tile.height * tile.width
+def attention_prefers_tiles(nnz: int, tile_stats: TileStats, tile: Tile) -> bool:
+    return nnz > (0.1 if tile.precision == "tf32x3" else 0.025) * tile_stats.tiles * tile.height * tile.width

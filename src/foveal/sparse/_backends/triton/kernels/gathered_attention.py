@@ -3,97 +3,97 @@
 import triton
 import triton.language as tl
 
-from ..schedules import Runs
-from .matrices import Matrix, locate, matrix_at, padded, read, read_fields, row_sums, write, write_fields
-from .operands import Inputs, Saved, keys_and_values, row_terms
-from .runs import Target, deliver, entry, longest, runs_at
-from .weights import NOTHING, finite, reciprocal, through_softmax, weigh
+from ..schedules import RowSegments
+from .matrices import Matrix, get_work_tile, matrix_at, padded, read, read_fields, sum_rows, write, write_fields
+from .operands import Inputs, Saved, bwd_preprocess, keys_and_values
+from .segments import Output, load_entry, load_segments, max_length, store_output
+from .softmax_math import NEG_INF, exp_scores, reciprocal, recompute_p_ds, safe_max
 
 
 @triton.jit
-def _fetch(matrix: Matrix, rows: tl.tensor, real: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    return read(matrix, rows, real, DIM).to(tl.float32)
+def _load_fp32(matrix: Matrix, rows: tl.tensor, valid: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    return read(matrix, rows, valid, DIM).to(tl.float32)
 
 
 @triton.jit
 def forward(
-    out: Target, stats: Target, inputs: Inputs, columns: tl.tensor, runs: Runs, blocks: int,
-    DIM: tl.constexpr, V_DIM: tl.constexpr, WALK: tl.constexpr,
+    out: Output, stats: Output, inputs: Inputs, columns: tl.tensor, segments: RowSegments, blocks: int,
+    DIM: tl.constexpr, V_DIM: tl.constexpr, CFG: tl.constexpr,
 ) -> None:  # fmt: skip
-    place = locate(blocks, inputs.heads)
-    run = runs_at(runs, place, WALK.abreast)
-    keys, values = keys_and_values(inputs, place)
-    q = _fetch(matrix_at(inputs.q, place.batch, place.head), run.row, run.length > 0, DIM) * inputs.scale.sign
-    peak = tl.full((WALK.abreast, 1), NOTHING, tl.float32)
-    total = tl.zeros((WALK.abreast, 1), tl.float32)
-    sums = tl.zeros((WALK.abreast, padded(V_DIM)), tl.float32)
-    for start in range(0, longest(run), WALK.stride):
-        old_peak = peak
+    work = get_work_tile(blocks, inputs.heads)
+    seg = load_segments(segments, work, CFG.rows_per_block)
+    keys, values = keys_and_values(inputs, work)
+    q = _load_fp32(matrix_at(inputs.q, work.batch, work.head), seg.row, seg.length > 0, DIM) * inputs.scale.sign
+    row_max = tl.full((CFG.rows_per_block, 1), NEG_INF, tl.float32)
+    row_sum = tl.zeros((CFG.rows_per_block, 1), tl.float32)
+    acc = tl.zeros((CFG.rows_per_block, padded(V_DIM)), tl.float32)
+    for start in range(0, max_length(seg), CFG.entries_per_step):
+        old_max = row_max
         scores: tl.tuple = ()
         fetched: tl.tuple = ()
-        for i in tl.static_range(WALK.stride):
-            column, real = entry(columns, run, start + i)
-            scores += (tl.where(real, row_sums(q * _fetch(keys, column, real, DIM)), NOTHING),)
-            fetched += (read(values, column, real, V_DIM),)
-            peak = tl.maximum(peak, scores[i])
-        shrink = weigh(old_peak, peak, inputs.scale.rate)
-        total *= shrink
-        sums *= shrink
-        for i in tl.static_range(WALK.stride):
-            weight = weigh(scores[i], peak, inputs.scale.rate)
-            total += weight
-            sums += weight * fetched[i].to(tl.float32)
+        for i in tl.static_range(CFG.entries_per_step):
+            column, valid = load_entry(columns, seg, start + i)
+            scores += (tl.where(valid, sum_rows(q * _load_fp32(keys, column, valid, DIM)), NEG_INF),)
+            fetched += (read(values, column, valid, V_DIM),)
+            row_max = tl.maximum(row_max, scores[i])
+        rescale = exp_scores(old_max, row_max, inputs.scale.scale_log2)
+        row_sum *= rescale
+        acc *= rescale
+        for i in tl.static_range(CFG.entries_per_step):
+            p = exp_scores(scores[i], row_max, inputs.scale.scale_log2)
+            row_sum += p
+            acc += p * fetched[i].to(tl.float32)
 
-    normaliser = reciprocal(total)
-    write(matrix_at(out.rows, place.batch, place.head), run.row, run.whole, sums * normaliser, V_DIM)
-    write_fields(matrix_at(stats.rows, place.batch, place.head), run.row, run.whole, (finite(peak), normaliser))
-    if out.pieces is not None:
-        write(matrix_at(out.pieces, place.batch, place.head), run.number, run.piece, sums, V_DIM)
-        write_fields(matrix_at(stats.pieces, place.batch, place.head), run.number, run.piece, (peak, total))
+    inv_sum = reciprocal(row_sum)
+    write(matrix_at(out.rows, work.batch, work.head), seg.row, seg.is_whole_row, acc * inv_sum, V_DIM)
+    write_fields(matrix_at(stats.rows, work.batch, work.head), seg.row, seg.is_whole_row, (safe_max(row_max), inv_sum))
+    if out.partials is not None:
+        write(matrix_at(out.partials, work.batch, work.head), seg.index, seg.is_partial, acc, V_DIM)
+        write_fields(matrix_at(stats.partials, work.batch, work.head), seg.index, seg.is_partial, (row_max, row_sum))
 
 
 @triton.jit
 def query_gradient(
-    dq: Target, inputs: Inputs, saved: Saved, columns: tl.tensor, runs: Runs, blocks: int,
-    DIM: tl.constexpr, V_DIM: tl.constexpr, WALK: tl.constexpr,
+    dq: Output, inputs: Inputs, saved: Saved, columns: tl.tensor, segments: RowSegments, blocks: int,
+    DIM: tl.constexpr, V_DIM: tl.constexpr, CFG: tl.constexpr,
 ) -> None:  # fmt: skip
-    place = locate(blocks, inputs.heads)
-    run = runs_at(runs, place, WALK.abreast)
-    keys, values = keys_and_values(inputs, place)
-    q = _fetch(matrix_at(inputs.q, place.batch, place.head), run.row, run.length > 0, DIM) * inputs.scale.sign
-    dout, terms = row_terms(saved, place, run.row, run.length > 0, V_DIM)
+    work = get_work_tile(blocks, inputs.heads)
+    seg = load_segments(segments, work, CFG.rows_per_block)
+    keys, values = keys_and_values(inputs, work)
+    q = _load_fp32(matrix_at(inputs.q, work.batch, work.head), seg.row, seg.length > 0, DIM) * inputs.scale.sign
+    dout, bwd_stats = bwd_preprocess(saved, work, seg.row, seg.length > 0, V_DIM)
     dout = dout.to(tl.float32)
-    sums = tl.zeros((WALK.abreast, padded(DIM)), tl.float32)
-    for start in range(0, longest(run), WALK.stride):
-        for i in tl.static_range(WALK.stride):
-            column, real = entry(columns, run, start + i)
-            k, v = _fetch(keys, column, real, DIM), _fetch(values, column, real, V_DIM)
-            sums += through_softmax(row_sums(q * k), row_sums(dout * v), terms, real, inputs.scale.rate)[1] * k
-    deliver(dq, place, run, sums * inputs.scale.value, DIM)
+    acc = tl.zeros((CFG.rows_per_block, padded(DIM)), tl.float32)
+    for start in range(0, max_length(seg), CFG.entries_per_step):
+        for i in tl.static_range(CFG.entries_per_step):
+            column, valid = load_entry(columns, seg, start + i)
+            k, v = _load_fp32(keys, column, valid, DIM), _load_fp32(values, column, valid, V_DIM)
+            acc += recompute_p_ds(sum_rows(q * k), sum_rows(dout * v), bwd_stats, valid, inputs.scale.scale_log2)[1] * k
+    store_output(dq, work, seg, acc * inputs.scale.value, DIM)
 
 
 @triton.jit
 def key_gradients(
-    dk: Target, dv: Target, inputs: Inputs, saved: Saved, rows: tl.tensor, runs: Runs, blocks: int,
-    DIM: tl.constexpr, V_DIM: tl.constexpr, WALK: tl.constexpr,
+    dk: Output, dv: Output, inputs: Inputs, saved: Saved, rows: tl.tensor, segments: RowSegments, blocks: int,
+    DIM: tl.constexpr, V_DIM: tl.constexpr, CFG: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The runs are those of the transposed pattern."""
-    place = locate(blocks, inputs.heads // inputs.group)
-    run = runs_at(runs, place, WALK.abreast)
-    k = _fetch(matrix_at(inputs.k, place.batch, place.head), run.row, run.length > 0, DIM) * inputs.scale.sign
-    v = _fetch(matrix_at(inputs.v, place.batch, place.head), run.row, run.length > 0, V_DIM)
-    k_sums = tl.zeros((WALK.abreast, padded(DIM)), tl.float32)
-    v_sums = tl.zeros((WALK.abreast, padded(V_DIM)), tl.float32)
-    end = longest(run)
-    for head in range(place.head * inputs.group, (place.head + 1) * inputs.group):
-        queries, douts = matrix_at(inputs.q, place.batch, head), matrix_at(saved.dout, place.batch, head)
-        for start in range(0, end, WALK.stride):
-            for i in tl.static_range(WALK.stride):
-                row, real = entry(rows, run, start + i)
-                q, dout = _fetch(queries, row, real, DIM), _fetch(douts, row, real, V_DIM)
-                terms = read_fields(matrix_at(saved.terms, place.batch, head), row, real, 3)
-                p, ds = through_softmax(row_sums(q * k), row_sums(dout * v), terms, real, inputs.scale.rate)
-                k_sums += ds * q
-                v_sums += p * dout
-    deliver(dk, place, run, k_sums * inputs.scale.value, DIM)
-    deliver(dv, place, run, v_sums, V_DIM)
+    """The segments are those of the transposed pattern."""
+    work = get_work_tile(blocks, inputs.heads // inputs.group)
+    seg = load_segments(segments, work, CFG.rows_per_block)
+    k = _load_fp32(matrix_at(inputs.k, work.batch, work.head), seg.row, seg.length > 0, DIM) * inputs.scale.sign
+    v = _load_fp32(matrix_at(inputs.v, work.batch, work.head), seg.row, seg.length > 0, V_DIM)
+    acc_dk = tl.zeros((CFG.rows_per_block, padded(DIM)), tl.float32)
+    acc_dv = tl.zeros((CFG.rows_per_block, padded(V_DIM)), tl.float32)
+    end = max_length(seg)
+    for head in range(work.head * inputs.group, (work.head + 1) * inputs.group):
+        queries, douts = matrix_at(inputs.q, work.batch, head), matrix_at(saved.dout, work.batch, head)
+        for start in range(0, end, CFG.entries_per_step):
+            for i in tl.static_range(CFG.entries_per_step):
+                row, valid = load_entry(rows, seg, start + i)
+                q, dout = _load_fp32(queries, row, valid, DIM), _load_fp32(douts, row, valid, V_DIM)
+                bwd_stats = read_fields(matrix_at(saved.bwd_stats, work.batch, head), row, valid, 3)
+                p, ds = recompute_p_ds(sum_rows(q * k), sum_rows(dout * v), bwd_stats, valid, inputs.scale.scale_log2)
+                acc_dk += ds * q
+                acc_dv += p * dout
+    store_output(dk, work, seg, acc_dk * inputs.scale.value, DIM)
+    store_output(dv, work, seg, acc_dv, V_DIM)

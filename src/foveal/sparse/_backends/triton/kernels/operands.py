@@ -1,12 +1,12 @@
-"""What both strategies of attention are given."""
+"""The arguments that the gather and the tiled attention kernels share."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from .matrices import Matrices, Place, matrix_at, read, read_fields, row_sums, write_fields
-from .weights import Scale
+from .matrices import Matrices, WorkTile, matrix_at, read, read_fields, sum_rows, write_fields
+from .softmax_math import Scale
 
 
 class Inputs(NamedTuple):
@@ -19,28 +19,28 @@ class Inputs(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """What else the backward pass reads. The kernel of dQ leaves `terms` for the kernel of dK and dV."""
+    """The further inputs of the backward pass. The dQ kernel writes `bwd_stats`, and the dK/dV kernel reads it."""
 
     out: Matrices
-    stats: Matrices  # each row's peak and normaliser
+    stats: Matrices  # each row's row_max and inv_sum
     dout: Matrices
-    terms: Matrices  # those, and the mean of its probabilities' gradient
+    bwd_stats: Matrices  # those two, and delta = rowsum(dO * O)
 
 
 @triton.jit
-def keys_and_values(inputs: Inputs, place: Place) -> tl.tuple:
-    head = place.head // inputs.group
-    return matrix_at(inputs.k, place.batch, head), matrix_at(inputs.v, place.batch, head)
+def keys_and_values(inputs: Inputs, work: WorkTile) -> tl.tuple:
+    head = work.head // inputs.group
+    return matrix_at(inputs.k, work.batch, head), matrix_at(inputs.v, work.batch, head)
 
 
 @triton.jit
-def row_terms(
-    saved: Saved, place: Place, rows: tl.tensor, real: tl.tensor, DIM: tl.constexpr, LEAST: tl.constexpr = 1
+def bwd_preprocess(
+    saved: Saved, work: WorkTile, rows: tl.tensor, valid: tl.tensor, DIM: tl.constexpr, MIN_WIDTH: tl.constexpr = 1
 ) -> tl.tuple:
-    """These rows of dout, and their terms, which are also stored."""
-    dout = read(matrix_at(saved.dout, place.batch, place.head), rows, real, DIM, LEAST)
-    out = read(matrix_at(saved.out, place.batch, place.head), rows, real, DIM, LEAST)
-    peak, normaliser = read_fields(matrix_at(saved.stats, place.batch, place.head), rows, real, 2)
-    terms = (peak, normaliser, row_sums(dout.to(tl.float32) * out.to(tl.float32)))
-    write_fields(matrix_at(saved.terms, place.batch, place.head), rows, real, terms)
-    return dout, terms
+    """Return these rows of dO, and their (row_max, inv_sum, delta), which are also stored for the dK/dV kernel."""
+    dout = read(matrix_at(saved.dout, work.batch, work.head), rows, valid, DIM, MIN_WIDTH)
+    out = read(matrix_at(saved.out, work.batch, work.head), rows, valid, DIM, MIN_WIDTH)
+    row_max, inv_sum = read_fields(matrix_at(saved.stats, work.batch, work.head), rows, valid, 2)
+    bwd_stats = (row_max, inv_sum, sum_rows(dout.to(tl.float32) * out.to(tl.float32)))
+    write_fields(matrix_at(saved.bwd_stats, work.batch, work.head), rows, valid, bwd_stats)
+    return dout, bwd_stats

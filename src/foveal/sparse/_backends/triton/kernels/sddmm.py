@@ -1,101 +1,101 @@
-"""Chosen entries of a product: one dot product each, or picked out of tiles from the tensor cores."""
+"""The SDDMM kernels: `gathered` takes one dot product for each entry, and `tiled` selects from tensor core tiles."""
 
 import triton
 import triton.language as tl
 
 from ....._runtime.pdl import pdl_wait_and_launch
-from ..schedules import Picks, Tiles
-from .matrices import Matrices, Matrix, locate, matrix_at, starts
-from .tiles import block_at, columns_of, own, visit
+from ..schedules import TileEntries, Tiles
+from .matrices import Matrices, Matrix, get_work_tile, matrix_at, row_pointers
+from .tiles import gather_rows, load_block, load_columns, load_rows
 
-LANES = tl.constexpr(8)  # that share a dot product: with 16 bytes each they read one line of the cache
+LANES = tl.constexpr(8)  # So many lanes share a dot product. With 16 bytes each they read one cache line.
 SLICE = tl.constexpr(32)
 
 
 @triton.jit
-def _segments(table: tl.tensor, step: tl.tensor, STEP: tl.constexpr) -> tl.tuple:
+def _load_segments(table: tl.tensor, step: tl.tensor, CFG: tl.constexpr) -> tl.tuple:
     fields: tl.tuple = ()
-    at = table + step.to(tl.int64) * ((3 + STEP.slots) * STEP.abreast) + tl.arange(0, STEP.abreast)[:, None]
-    for i in tl.static_range(3 + STEP.slots):
-        fields += (tl.load(at + i * STEP.abreast, eviction_policy=STEP.policy),)
+    at = table + step.to(tl.int64) * ((3 + CFG.slots) * CFG.rows_per_block) + tl.arange(0, CFG.rows_per_block)[:, None]
+    for i in tl.static_range(3 + CFG.slots):
+        fields += (tl.load(at + i * CFG.rows_per_block, eviction_policy=CFG.policy),)
     return fields
 
 
 @triton.jit
-def _span(
-    rows: tl.tensor, real: tl.tensor, start: int, DIM: tl.constexpr, STEP: tl.constexpr, POLICY: tl.constexpr
+def _load_vectors(
+    rows: tl.tensor, valid: tl.tensor, start: int, DIM: tl.constexpr, CFG: tl.constexpr, POLICY: tl.constexpr
 ) -> tl.tensor:
-    """A vector for each lane."""
-    k = start + tl.arange(0, LANES * STEP.vector)[None, :]
-    if tl.constexpr(DIM) % (LANES * STEP.vector):
-        real &= k < DIM
-    return tl.load(rows + k, real, 0.0, eviction_policy=POLICY).to(tl.float32)
+    """Load one vector for each lane, from column `start` of the rows: (rows_per_block, LANES * vector) in fp32."""
+    k = start + tl.arange(0, LANES * CFG.vector)[None, :]
+    if tl.constexpr(DIM) % (LANES * CFG.vector):
+        valid &= k < DIM
+    return tl.load(rows + k, valid, 0.0, eviction_policy=POLICY).to(tl.float32)
 
 
 @triton.jit
-def _partial_dots(a: Matrix, b: Matrix, segments: tl.tuple, DIM: tl.constexpr, STEP: tl.constexpr) -> tl.tuple:
-    """For each slot, every lane's share of the dot product. The row of `a` is read once for them all."""
-    row, length = segments[0], segments[2]
-    shares: tl.tuple = ()
-    for _ in tl.static_range(STEP.slots):
-        shares += (tl.zeros((STEP.abreast, LANES), tl.float32),)
-    for start in tl.range(0, DIM, LANES * STEP.vector, loop_unroll_factor=STEP.unrolled):
-        x = _span(starts(a, row), length > 0, start, DIM, STEP, STEP.policy)
-        grown: tl.tuple = ()
-        for slot in tl.static_range(STEP.slots):
-            y = _span(starts(b, segments[3 + slot]), length > slot, start, DIM, STEP, "")
-            grown += (shares[slot] + tl.sum(tl.reshape(x * y, STEP.abreast, LANES, STEP.vector), 2),)
-        shares = grown
-    return shares
+def _partial_dots(a: Matrix, b: Matrix, fields: tl.tuple, DIM: tl.constexpr, CFG: tl.constexpr) -> tl.tuple:
+    """Return each slot's per-lane partial sums, (rows_per_block, LANES). The row of `a` is read once for all slots."""
+    row, length = fields[0], fields[2]
+    partials: tl.tuple = ()
+    for _ in tl.static_range(CFG.slots):
+        partials += (tl.zeros((CFG.rows_per_block, LANES), tl.float32),)
+    for start in tl.range(0, DIM, LANES * CFG.vector, loop_unroll_factor=CFG.unroll):
+        x = _load_vectors(row_pointers(a, row), length > 0, start, DIM, CFG, CFG.policy)
+        updated: tl.tuple = ()
+        for slot in tl.static_range(CFG.slots):
+            y = _load_vectors(row_pointers(b, fields[3 + slot]), length > slot, start, DIM, CFG, "")
+            updated += (partials[slot] + tl.sum(tl.reshape(x * y, CFG.rows_per_block, LANES, CFG.vector), 2),)
+        partials = updated
+    return partials
 
 
 @triton.jit
-def _trade(shares: tl.tuple, DISTANCE: tl.constexpr) -> tl.tuple:
-    """Halve the slots that a lane holds: of each pair it keeps one, and gives the other to a lane DISTANCE away."""
+def _butterfly(partials: tl.tuple, DISTANCE: tl.constexpr) -> tl.tuple:
+    """One butterfly step: of each pair of slots a lane keeps one, and sends the other to the lane DISTANCE away."""
     upper = (tl.arange(0, 2) == 1)[None, None, :, None]
     halved: tl.tuple = ()
-    for pair in tl.static_range(len(shares) // 2):
-        even = tl.reshape(shares[2 * pair], shares[0].shape[0], LANES // 2 // DISTANCE, 2, DISTANCE)
-        odd = tl.reshape(shares[2 * pair + 1], even.shape)
-        traded = tl.where(upper, odd, even) + tl.flip(tl.where(upper, even, odd), 2)
-        halved += (tl.reshape(traded, shares[0].shape),)
+    for pair in tl.static_range(len(partials) // 2):
+        even = tl.reshape(partials[2 * pair], partials[0].shape[0], LANES // 2 // DISTANCE, 2, DISTANCE)
+        odd = tl.reshape(partials[2 * pair + 1], even.shape)
+        exchanged = tl.where(upper, odd, even) + tl.flip(tl.where(upper, even, odd), 2)
+        halved += (tl.reshape(exchanged, partials[0].shape),)
     return halved
 
 
 @triton.jit
-def _totals(shares: tl.tuple, STEP: tl.constexpr) -> tl.tensor:
-    """Slot i's dot product in lane i. Eight slots take 7 shuffles, where eight separate sums would take 24."""
+def _reduce_lanes(partials: tl.tuple, CFG: tl.constexpr) -> tl.tensor:
+    """Leave slot i's dot product in lane i. Eight slots take 7 shuffles, where eight separate sums would take 24."""
     for level in tl.static_range(3):
-        if len(shares) > 1:
-            shares = _trade(shares, 1 << level)
-    groups = tl.reshape(shares[0], STEP.abreast, LANES // STEP.slots, STEP.slots)
-    return tl.reshape(tl.broadcast_to(tl.sum(groups, 1, keep_dims=True), groups.shape), shares[0].shape)
+        if len(partials) > 1:
+            partials = _butterfly(partials, 1 << level)
+    groups = tl.reshape(partials[0], CFG.rows_per_block, LANES // CFG.slots, CFG.slots)
+    return tl.reshape(tl.broadcast_to(tl.sum(groups, 1, keep_dims=True), groups.shape), partials[0].shape)
 
 
 @triton.jit
 def gathered(
-    out: Matrices, a: Matrices, b: Matrices, table: tl.tensor, steps: int, all_steps: int, share: int,
-    DIM: tl.constexpr, STEP: tl.constexpr, PDL: tl.constexpr,
+    out: Matrices, a: Matrices, b: Matrices, table: tl.tensor, steps: int, all_steps: int, per_program: int,
+    DIM: tl.constexpr, CFG: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes a long stretch of steps, so that the panel of `b` which they share stays in its L1 cache."""
-    first = tl.program_id(0).to(tl.int64) * share
+    """A program takes many consecutive steps, so that the panel of `b` which they share stays in its L1 cache."""
+    first = tl.program_id(0).to(tl.int64) * per_program
     batch, step = (first // steps).to(tl.int32), (first % steps).to(tl.int32)
     lane = tl.arange(0, LANES)[None, :]
-    upcoming = _segments(table, step, STEP)
-    if PDL:  # the table was finished long ago
+    prefetched = _load_segments(table, step, CFG)
+    if PDL:  # The previous kernel does not write the table, so that could be read before this wait.
         pdl_wait_and_launch()
-    for _ in range(tl.minimum(all_steps - first, share).to(tl.int32)):
-        segments, wraps = upcoming, step + 1 == steps
+    for _ in range(tl.minimum(all_steps - first, per_program).to(tl.int32)):
+        fields, wraps = prefetched, step + 1 == steps
         step = tl.where(wraps, 0, step + 1)
-        upcoming = _segments(table, step, STEP)
-        shares = _partial_dots(matrix_at(a, batch, 0), matrix_at(b, batch, 0), segments, DIM, STEP)
-        tl.store(matrix_at(out, batch, 0).base + segments[1] + lane, _totals(shares, STEP), lane < segments[2])
+        prefetched = _load_segments(table, step, CFG)
+        partials = _partial_dots(matrix_at(a, batch, 0), matrix_at(b, batch, 0), fields, DIM, CFG)
+        tl.store(matrix_at(out, batch, 0).base + fields[1] + lane, _reduce_lanes(partials, CFG), lane < fields[2])
         batch += wraps.to(tl.int32)
 
 
 @triton.jit
 def flattened(tile: tl.tensor) -> tl.tensor:
-    """In the order in which the tensor cores deal a tile out, so that it reaches shared memory with no conflicts."""
+    """Flatten a tile in the order of the MMA accumulator's layout, so that it is stored with no bank conflicts."""
     split = tl.reshape(tile, tile.shape[0] // 8, 8, tile.shape[1] // 8, 4, 2)
     return tl.reshape(tl.permute(split, 0, 2, 4, 1, 3), tile.shape[0] * tile.shape[1])
 
@@ -110,15 +110,15 @@ def _tf32(x: tl.tensor, ROUNDED: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _products(y: tl.tensor, x: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """y @ x.T. For fp32 accuracy each factor is split into a TF32 part and a rest, and rest times rest is dropped.
+    """y @ x.T. For fp32 accuracy each factor is split into a TF32 part and a residual, as in 3xTF32.
 
-    That leaves no bias so long as one side is rounded: x, which is split once, outside the loop.
+    Dropping the residuals' product leaves no bias so long as one side is rounded: x, which is split only once.
     """
     if TILE.precision == "tf32x3":
         x_high, y_high = _tf32(x, True), _tf32(y, False)
         small = tl.dot(y_high, tl.trans(x - x_high), input_precision="tf32")
         small = tl.dot(y - y_high, tl.trans(x_high), small, "tf32")
-        small = tl.where(small == small, small, 0.0)  # the rest of an infinity is NaN
+        small = tl.where(small == small, small, 0.0)  # the residual of an infinity is NaN
         return tl.dot(y_high, tl.trans(x_high), small, "tf32")
     else:
         return tl.dot(y, tl.trans(x), input_precision=TILE.precision)
@@ -131,35 +131,35 @@ def _products_by_slices(
     products = tl.zeros((TILE.width, TILE.height), tl.float32)
     for start in range(0, DIM, SLICE):
         k = start + tl.arange(0, SLICE)[None, :]
-        x = tl.load(starts(a, rows) + k, (rows >= 0) & (k < DIM), 0.0)
-        y = tl.load(starts(b, columns[:, None]) + k, k < DIM, 0.0)
+        x = tl.load(row_pointers(a, rows) + k, (rows >= 0) & (k < DIM), 0.0)
+        y = tl.load(row_pointers(b, columns[:, None]) + k, k < DIM, 0.0)
         products += _products(y, x, TILE)
     return products
 
 
 @triton.jit
 def tiled(
-    out: Matrices, a: Matrices, b: Matrices, tiles: Tiles, picks: Picks, blocks: int,
-    DIM: tl.constexpr, SLICED: tl.constexpr, PICKS: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
+    out: Matrices, a: Matrices, b: Matrices, tiles: Tiles, entries: TileEntries, blocks: int,
+    DIM: tl.constexpr, SLICED: tl.constexpr, MAX_ENTRIES: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program keeps a block's rows of `a` on chip, unless they are too long, and takes a share of its tiles."""
-    place = locate(blocks, 1)
-    rows, first, end = block_at(tiles, place, TILE)
-    share = tl.cdiv(end - first, tl.num_programs(1))
-    first = tl.minimum(first + share * tl.program_id(1), end)
-    results, left, right = matrix_at(out, place.batch, 0), matrix_at(a, place.batch, 0), matrix_at(b, place.batch, 0)
-    columns, next_pick = columns_of(tiles, first, TILE), tl.load(picks.starts + first)
+    work = get_work_tile(blocks, 1)
+    rows, first, end = load_block(tiles, work, TILE)
+    per_program = tl.cdiv(end - first, tl.num_programs(1))
+    first = tl.minimum(first + per_program * tl.program_id(1), end)
+    results, left, right = matrix_at(out, work.batch, 0), matrix_at(a, work.batch, 0), matrix_at(b, work.batch, 0)
+    columns, next_entry = load_columns(tiles, first, TILE), tl.load(entries.starts + first)
     if PDL:
         pdl_wait_and_launch()
     if not SLICED:
-        x = own(left, rows, DIM)
-    for tile in range(first, tl.minimum(first + share, end)):
-        pick = next_pick + tl.arange(0, PICKS)
-        next_pick = tl.load(picks.starts + tile + 1)
-        sources, targets = tl.load(picks.sources + pick), tl.load(picks.targets + pick)
+        x = load_rows(left, rows, DIM)
+    for tile in range(first, tl.minimum(first + per_program, end)):
+        entry = next_entry + tl.arange(0, MAX_ENTRIES)
+        next_entry = tl.load(entries.starts + tile + 1)
+        sources, targets = tl.load(entries.sources + entry), tl.load(entries.targets + entry)
         if SLICED:
             products = _products_by_slices(right, columns, left, rows, DIM, TILE)
         else:
-            products = _products(visit(right, columns, DIM), x, TILE)
-        columns = columns_of(tiles, tile + 1, TILE)
-        tl.store(results.base + targets, tl.gather(flattened(products), sources.to(tl.int32), 0), pick < next_pick)
+            products = _products(gather_rows(right, columns, DIM), x, TILE)
+        columns = load_columns(tiles, tile + 1, TILE)
+        tl.store(results.base + targets, tl.gather(flattened(products), sources.to(tl.int32), 0), entry < next_entry)

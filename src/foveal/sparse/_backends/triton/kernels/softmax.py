@@ -1,85 +1,90 @@
-"""Softmax over each row's entries. A run is short, so only the first of the passes over it reaches memory.
+"""Softmax over each row's entries. A segment is short, so every pass over it but the first hits the cache.
 
-Where rows are split, each kernel is launched twice: first with no output, to summarise the pieces, and again once
-the summaries are joined.
+Where rows are split, each kernel is launched twice: first with no output, to store the partial segments'
+statistics, and again once those are combined.
 """
 
 import triton
 import triton.language as tl
 
-from ..schedules import Runs
-from .matrices import Matrices, Place, locate, matrix_at, read_fields, row_sums, write_fields
-from .runs import Abreast, Target, longest, runs_at
-from .weights import NOTHING, reciprocal, weigh
+from ..schedules import RowSegments
+from .matrices import Matrices, WorkTile, get_work_tile, matrix_at, read_fields, sum_rows, write_fields
+from .segments import Output, SegmentBlock, load_segments, max_length
+from .softmax_math import NEG_INF, exp_scores, reciprocal
 
 LOG2E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _stretch(values: Matrices, place: Place, run: Abreast, start: tl.tensor, WALK: tl.constexpr) -> tl.tuple:
-    steps = start + tl.arange(0, WALK.stride)[None, :]
-    return matrix_at(values, place.batch, 0).base + run.first + steps, steps < run.length
+def _pointers(values: Matrices, work: WorkTile, seg: SegmentBlock, start: tl.tensor, CFG: tl.constexpr) -> tl.tuple:
+    steps = start + tl.arange(0, CFG.entries_per_step)[None, :]
+    return matrix_at(values, work.batch, 0).base + seg.first + steps, steps < seg.length
 
 
 @triton.jit
 def _read(
-    values: Matrices, place: Place, run: Abreast, start: tl.tensor, other: float, WALK: tl.constexpr
+    values: Matrices, work: WorkTile, seg: SegmentBlock, start: tl.tensor, other: float, CFG: tl.constexpr
 ) -> tl.tensor:
-    cells, real = _stretch(values, place, run, start, WALK)
-    return tl.load(cells, real, other).to(tl.float32)
+    pointers, valid = _pointers(values, work, seg, start, CFG)
+    return tl.load(pointers, valid, other).to(tl.float32)
 
 
 @triton.jit
-def _write(out: Matrices, place: Place, run: Abreast, start: tl.tensor, values: tl.tensor, WALK: tl.constexpr) -> None:
-    cells, real = _stretch(out, place, run, start, WALK)
-    tl.store(cells, values, real)
+def _write(
+    out: Matrices, work: WorkTile, seg: SegmentBlock, start: tl.tensor, values: tl.tensor, CFG: tl.constexpr
+) -> None:
+    pointers, valid = _pointers(out, work, seg, start, CFG)
+    tl.store(pointers, values, valid)
 
 
 @triton.jit
-def softmax(out: Matrices, x: Matrices, stats: Target, runs: Runs, blocks: int, WALK: tl.constexpr) -> None:
-    place = locate(blocks, 1)
-    run = runs_at(runs, place, WALK.abreast)
-    end = longest(run)
-    peaks = tl.full((WALK.abreast, WALK.stride), NOTHING, tl.float32)
-    for start in range(0, end, WALK.stride):
-        peaks = tl.maximum(peaks, _read(x, place, run, start, NOTHING, WALK))
-    peak = tl.max(peaks, 1, keep_dims=True)
-    totals = tl.zeros((WALK.abreast, WALK.stride), tl.float32)
-    for start in range(0, end, WALK.stride):
-        totals += weigh(_read(x, place, run, start, NOTHING, WALK), peak, LOG2E)
-    total = row_sums(totals)
+def softmax(out: Matrices, x: Matrices, stats: Output, segments: RowSegments, blocks: int, CFG: tl.constexpr) -> None:
+    work = get_work_tile(blocks, 1)
+    seg = load_segments(segments, work, CFG.rows_per_block)
+    end = max_length(seg)
+    maxima = tl.full((CFG.rows_per_block, CFG.entries_per_step), NEG_INF, tl.float32)
+    for start in range(0, end, CFG.entries_per_step):
+        maxima = tl.maximum(maxima, _read(x, work, seg, start, NEG_INF, CFG))
+    row_max = tl.max(maxima, 1, keep_dims=True)
+    sums = tl.zeros((CFG.rows_per_block, CFG.entries_per_step), tl.float32)
+    for start in range(0, end, CFG.entries_per_step):
+        sums += exp_scores(_read(x, work, seg, start, NEG_INF, CFG), row_max, LOG2E)
+    row_sum = sum_rows(sums)
 
     if out is None:
-        write_fields(matrix_at(stats.pieces, place.batch, 0), run.number, run.piece, (peak, total))
+        write_fields(matrix_at(stats.partials, work.batch, 0), seg.index, seg.is_partial, (row_max, row_sum))
     else:
-        normaliser = reciprocal(total)
+        inv_sum = reciprocal(row_sum)
         if stats is not None:
-            row_peak, row_normaliser = read_fields(matrix_at(stats.rows, place.batch, 0), run.row, run.piece, 2)
-            peak, normaliser = tl.where(run.piece, row_peak, peak), tl.where(run.piece, row_normaliser, normaliser)
-        for start in range(0, end, WALK.stride):
-            weights = weigh(_read(x, place, run, start, NOTHING, WALK), peak, LOG2E)
-            _write(out, place, run, start, weights * normaliser, WALK)
+            split_max, split_inv_sum = read_fields(matrix_at(stats.rows, work.batch, 0), seg.row, seg.is_partial, 2)
+            row_max, inv_sum = (
+                tl.where(seg.is_partial, split_max, row_max),
+                tl.where(seg.is_partial, split_inv_sum, inv_sum),
+            )
+        for start in range(0, end, CFG.entries_per_step):
+            p = exp_scores(_read(x, work, seg, start, NEG_INF, CFG), row_max, LOG2E)
+            _write(out, work, seg, start, p * inv_sum, CFG)
 
 
 @triton.jit
 def softmax_backward(
-    out: Matrices, y: Matrices, grad: Matrices, means: Target, runs: Runs, blocks: int, WALK: tl.constexpr
+    out: Matrices, y: Matrices, grad: Matrices, deltas: Output, segments: RowSegments, blocks: int, CFG: tl.constexpr
 ) -> None:
-    """out = y * (grad - mean), where the mean of grad is weighted by y."""
-    place = locate(blocks, 1)
-    run = runs_at(runs, place, WALK.abreast)
-    end = longest(run)
-    products = tl.zeros((WALK.abreast, WALK.stride), tl.float32)
-    for start in range(0, end, WALK.stride):
-        products += _read(y, place, run, start, 0.0, WALK) * _read(grad, place, run, start, 0.0, WALK)
-    mean = row_sums(products)
+    """out = y * (grad - delta), where delta = rowsum(y * grad)."""
+    work = get_work_tile(blocks, 1)
+    seg = load_segments(segments, work, CFG.rows_per_block)
+    end = max_length(seg)
+    products = tl.zeros((CFG.rows_per_block, CFG.entries_per_step), tl.float32)
+    for start in range(0, end, CFG.entries_per_step):
+        products += _read(y, work, seg, start, 0.0, CFG) * _read(grad, work, seg, start, 0.0, CFG)
+    delta = sum_rows(products)
 
     if out is None:
-        write_fields(matrix_at(means.pieces, place.batch, 0), run.number, run.piece, (mean,))
+        write_fields(matrix_at(deltas.partials, work.batch, 0), seg.index, seg.is_partial, (delta,))
     else:
-        if means is not None:
-            row_mean = read_fields(matrix_at(means.rows, place.batch, 0), run.row, run.piece, 1)[0]
-            mean = tl.where(run.piece, row_mean, mean)
-        for start in range(0, end, WALK.stride):
-            excess = _read(grad, place, run, start, 0.0, WALK) - mean
-            _write(out, place, run, start, _read(y, place, run, start, 0.0, WALK) * excess, WALK)
+        if deltas is not None:
+            split_delta = read_fields(matrix_at(deltas.rows, work.batch, 0), seg.row, seg.is_partial, 1)[0]
+            delta = tl.where(seg.is_partial, split_delta, delta)
+        for start in range(0, end, CFG.entries_per_step):
+            excess = _read(grad, work, seg, start, 0.0, CFG) - delta
+            _write(out, work, seg, start, _read(y, work, seg, start, 0.0, CFG) * excess, CFG)

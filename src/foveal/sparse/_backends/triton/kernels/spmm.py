@@ -3,25 +3,25 @@
 import triton
 import triton.language as tl
 
-from ..schedules import Runs
-from .matrices import Matrices, locate, matrix_at, padded, read
-from .runs import Target, deliver, entry, longest, runs_at
+from ..schedules import RowSegments
+from .matrices import Matrices, get_work_tile, matrix_at, padded, read
+from .segments import Output, load_entry, load_segments, max_length, store_output
 
 
 @triton.jit
 def spmm(
-    out: Target, values: Matrices, dense: Matrices, columns: tl.tensor, runs: Runs, blocks: int, slices: int,
-    DIM: tl.constexpr, WALK: tl.constexpr,
+    out: Output, values: Matrices, dense: Matrices, columns: tl.tensor, segments: RowSegments, blocks: int, slices: int,
+    DIM: tl.constexpr, CFG: tl.constexpr,
 ) -> None:  # fmt: skip
     """A wide matrix is cut into slices of DIM columns, which take the place of heads."""
-    place = locate(blocks, slices)
-    run = runs_at(runs, place, WALK.abreast)
-    factors = matrix_at(values, place.batch, 0).base + run.first
-    terms = matrix_at(dense, place.batch, place.head)
-    sums = tl.zeros((WALK.abreast, padded(DIM)), tl.float32)
-    for start in range(0, longest(run), WALK.stride):
-        for i in tl.static_range(WALK.stride):
-            column, real = entry(columns, run, start + i)
-            factor = tl.load(factors + start + i, real, 0.0)
-            sums += factor.to(tl.float32) * read(terms, column, real, DIM).to(tl.float32)
-    deliver(out, place, run, sums, DIM)
+    work = get_work_tile(blocks, slices)
+    seg = load_segments(segments, work, CFG.rows_per_block)
+    factors = matrix_at(values, work.batch, 0).base + seg.first
+    matrix = matrix_at(dense, work.batch, work.head)
+    acc = tl.zeros((CFG.rows_per_block, padded(DIM)), tl.float32)
+    for start in range(0, max_length(seg), CFG.entries_per_step):
+        for i in tl.static_range(CFG.entries_per_step):
+            column, valid = load_entry(columns, seg, start + i)
+            factor = tl.load(factors + start + i, valid, 0.0)
+            acc += factor.to(tl.float32) * read(matrix, column, valid, DIM).to(tl.float32)
+    store_output(out, work, seg, acc, DIM)

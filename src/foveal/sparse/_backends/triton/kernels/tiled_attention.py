@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 
 from ..schedules import Tiles
-from .matrices import Matrices, Matrix, locate, matrix_at, padded, starts, write, write_fields
-from .operands import Inputs, Saved, keys_and_values, row_terms
-from .tiles import NARROWEST, block_at, columns_of, own, visit
-from .weights import NOTHING, finite, reciprocal, through_softmax, weigh
+from .matrices import Matrices, Matrix, get_work_tile, matrix_at, padded, row_pointers, write, write_fields
+from .operands import Inputs, Saved, bwd_preprocess, keys_and_values
+from .softmax_math import NEG_INF, exp_scores, reciprocal, recompute_p_ds, safe_max
+from .tiles import MIN_DOT_DIM, gather_rows, load_block, load_columns, load_rows
 
 
 @triton.jit
-def _kept(masks: tl.tensor, tile: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+def _load_mask(masks: tl.tensor, tile: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     words = masks + tile * (TILE.width // 32 * TILE.height) + tl.arange(0, TILE.height)
     column = tl.arange(0, TILE.width)[None, :]
     word = tl.load(words)[:, None]
@@ -21,12 +21,12 @@ def _kept(masks: tl.tensor, tile: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _terms(terms: Matrix, queries: tl.tensor) -> tl.tuple:
-    """Each as a row. A query's are fetched in one load."""
-    fields = tl.load(starts(terms, queries[:, None]) + tl.arange(0, 4)[None, :])
+def _load_bwd_stats(bwd_stats: Matrix, queries: tl.tensor) -> tl.tuple:
+    """Return row_max, inv_sum and delta, each of shape (1, queries). One vector load fetches a query's three."""
+    fields = tl.load(row_pointers(bwd_stats, queries[:, None]) + tl.arange(0, 4)[None, :])
     even, odd = tl.split(tl.reshape(fields, queries.shape[0], 2, 2))
-    peak, mean = tl.split(even)
-    return peak[None, :], tl.split(odd)[0][None, :], mean[None, :]
+    row_max, delta = tl.split(even)
+    return row_max[None, :], tl.split(odd)[0][None, :], delta[None, :]
 
 
 @triton.jit
@@ -35,13 +35,13 @@ def _signed(x: tl.tensor, inputs: Inputs) -> tl.tensor:
 
 
 @triton.jit
-def _dots(owned: tl.tensor, visited: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    return tl.dot(owned, tl.trans(visited), input_precision=TILE.precision)
+def _dots(a: tl.tensor, b: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    return tl.dot(a, tl.trans(b), input_precision=TILE.precision)
 
 
 @triton.jit
-def _accumulate(sums: tl.tensor, weights: tl.tensor, visited: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    return tl.dot(weights.to(visited.dtype), visited, sums, TILE.precision)
+def _accumulate(acc: tl.tensor, p: tl.tensor, b: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    return tl.dot(p.to(b.dtype), b, acc, TILE.precision)
 
 
 @triton.jit
@@ -49,27 +49,34 @@ def forward(
     out: Matrices, stats: Matrices, inputs: Inputs, tiles: Tiles, masks: tl.tensor, blocks: int,
     DIM: tl.constexpr, V_DIM: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    place = locate(blocks, inputs.heads)
-    rows, first, end = block_at(tiles, place, TILE)
-    keys, values = keys_and_values(inputs, place)
-    columns = columns_of(tiles, first, TILE)
-    q = _signed(own(matrix_at(inputs.q, place.batch, place.head), rows, DIM), inputs)
-    peak = tl.full((TILE.height,), NOTHING, tl.float32)
-    total = tl.zeros((TILE.height,), tl.float32)
-    sums = tl.zeros((TILE.height, padded(V_DIM, NARROWEST)), tl.float32)
+    work = get_work_tile(blocks, inputs.heads)
+    rows, first, end = load_block(tiles, work, TILE)
+    keys, values = keys_and_values(inputs, work)
+    columns = load_columns(tiles, first, TILE)
+    q = _signed(load_rows(matrix_at(inputs.q, work.batch, work.head), rows, DIM), inputs)
+    row_max = tl.full((TILE.height,), NEG_INF, tl.float32)
+    row_sum = tl.zeros((TILE.height,), tl.float32)
+    acc = tl.zeros((TILE.height, padded(V_DIM, MIN_DOT_DIM)), tl.float32)
     for tile in range(first, end):
-        k, v, kept = visit(keys, columns, DIM), visit(values, columns, V_DIM), _kept(masks, tile, TILE)
-        columns = columns_of(tiles, tile + 1, TILE)
-        scores = tl.where(kept, _dots(q, k, TILE), NOTHING)
-        old_peak, peak = peak, tl.maximum(peak, tl.max(scores, 1))
-        shrink, weights = weigh(old_peak, peak, inputs.scale.rate), weigh(scores, peak[:, None], inputs.scale.rate)
-        total = total * shrink + tl.sum(weights, 1)
-        sums = _accumulate(sums * shrink[:, None], weights, v, TILE)
+        k, v, visible = (
+            gather_rows(keys, columns, DIM),
+            gather_rows(values, columns, V_DIM),
+            _load_mask(masks, tile, TILE),
+        )
+        columns = load_columns(tiles, tile + 1, TILE)
+        scores = tl.where(visible, _dots(q, k, TILE), NEG_INF)
+        old_max, row_max = row_max, tl.maximum(row_max, tl.max(scores, 1))
+        rescale, p = (
+            exp_scores(old_max, row_max, inputs.scale.scale_log2),
+            exp_scores(scores, row_max[:, None], inputs.scale.scale_log2),
+        )
+        row_sum = row_sum * rescale + tl.sum(p, 1)
+        acc = _accumulate(acc * rescale[:, None], p, v, TILE)
 
-    normaliser = reciprocal(total)[:, None]
-    means = tl.where(normaliser == 0.0, 0.0, sums * normaliser)
-    write(matrix_at(out, place.batch, place.head), rows, rows >= 0, means, V_DIM)
-    write_fields(matrix_at(stats, place.batch, place.head), rows, rows >= 0, (finite(peak)[:, None], normaliser))
+    inv_sum = reciprocal(row_sum)[:, None]
+    result = tl.where(inv_sum == 0.0, 0.0, acc * inv_sum)
+    write(matrix_at(out, work.batch, work.head), rows, rows >= 0, result, V_DIM)
+    write_fields(matrix_at(stats, work.batch, work.head), rows, rows >= 0, (safe_max(row_max)[:, None], inv_sum))
 
 
 @triton.jit
@@ -77,19 +84,23 @@ def query_gradient(
     dq: Matrices, inputs: Inputs, saved: Saved, tiles: Tiles, masks: tl.tensor, blocks: int,
     DIM: tl.constexpr, V_DIM: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    place = locate(blocks, inputs.heads)
-    rows, first, end = block_at(tiles, place, TILE)
-    keys, values = keys_and_values(inputs, place)
-    columns = columns_of(tiles, first, TILE)
-    q = _signed(own(matrix_at(inputs.q, place.batch, place.head), rows, DIM), inputs)
-    dout, terms = row_terms(saved, place, rows, rows >= 0, V_DIM, NARROWEST)
-    sums = tl.zeros((TILE.height, padded(DIM, NARROWEST)), tl.float32)
+    work = get_work_tile(blocks, inputs.heads)
+    rows, first, end = load_block(tiles, work, TILE)
+    keys, values = keys_and_values(inputs, work)
+    columns = load_columns(tiles, first, TILE)
+    q = _signed(load_rows(matrix_at(inputs.q, work.batch, work.head), rows, DIM), inputs)
+    dout, bwd_stats = bwd_preprocess(saved, work, rows, rows >= 0, V_DIM, MIN_DOT_DIM)
+    acc = tl.zeros((TILE.height, padded(DIM, MIN_DOT_DIM)), tl.float32)
     for tile in range(first, end):
-        k, v, kept = visit(keys, columns, DIM), visit(values, columns, V_DIM), _kept(masks, tile, TILE)
-        columns = columns_of(tiles, tile + 1, TILE)
-        ds = through_softmax(_dots(q, k, TILE), _dots(dout, v, TILE), terms, kept, inputs.scale.rate)[1]
-        sums = _accumulate(sums, ds, k, TILE)
-    write(matrix_at(dq, place.batch, place.head), rows, rows >= 0, sums * inputs.scale.value, DIM)
+        k, v, visible = (
+            gather_rows(keys, columns, DIM),
+            gather_rows(values, columns, V_DIM),
+            _load_mask(masks, tile, TILE),
+        )
+        columns = load_columns(tiles, tile + 1, TILE)
+        ds = recompute_p_ds(_dots(q, k, TILE), _dots(dout, v, TILE), bwd_stats, visible, inputs.scale.scale_log2)[1]
+        acc = _accumulate(acc, ds, k, TILE)
+    write(matrix_at(dq, work.batch, work.head), rows, rows >= 0, acc * inputs.scale.value, DIM)
 
 
 @triton.jit
@@ -98,22 +109,22 @@ def key_gradients(
     DIM: tl.constexpr, V_DIM: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """The tiles are those of the transposed pattern."""
-    place = locate(blocks, inputs.heads // inputs.group)
-    rows, first, end = block_at(tiles, place, TILE)
-    k = _signed(own(matrix_at(inputs.k, place.batch, place.head), rows, DIM), inputs)
-    v = own(matrix_at(inputs.v, place.batch, place.head), rows, V_DIM)
-    k_sums = tl.zeros((TILE.height, padded(DIM, NARROWEST)), tl.float32)
-    v_sums = tl.zeros((TILE.height, padded(V_DIM, NARROWEST)), tl.float32)
-    for head in range(place.head * inputs.group, (place.head + 1) * inputs.group):
-        queries, douts = matrix_at(inputs.q, place.batch, head), matrix_at(saved.dout, place.batch, head)
-        columns = columns_of(tiles, first, TILE)
+    work = get_work_tile(blocks, inputs.heads // inputs.group)
+    rows, first, end = load_block(tiles, work, TILE)
+    k = _signed(load_rows(matrix_at(inputs.k, work.batch, work.head), rows, DIM), inputs)
+    v = load_rows(matrix_at(inputs.v, work.batch, work.head), rows, V_DIM)
+    acc_dk = tl.zeros((TILE.height, padded(DIM, MIN_DOT_DIM)), tl.float32)
+    acc_dv = tl.zeros((TILE.height, padded(V_DIM, MIN_DOT_DIM)), tl.float32)
+    for head in range(work.head * inputs.group, (work.head + 1) * inputs.group):
+        queries, douts = matrix_at(inputs.q, work.batch, head), matrix_at(saved.dout, work.batch, head)
+        columns = load_columns(tiles, first, TILE)
         for tile in range(first, end):
-            q, dout = visit(queries, columns, DIM), visit(douts, columns, V_DIM)
-            kept = _kept(masks, tile, TILE)
-            terms = _terms(matrix_at(saved.terms, place.batch, head), columns)
-            columns = columns_of(tiles, tile + 1, TILE)
-            p, ds = through_softmax(_dots(k, q, TILE), _dots(v, dout, TILE), terms, kept, inputs.scale.rate)
-            k_sums = _accumulate(k_sums, ds, q, TILE)
-            v_sums = _accumulate(v_sums, p, dout, TILE)
-    write(matrix_at(dk, place.batch, place.head), rows, rows >= 0, k_sums * inputs.scale.value, DIM)
-    write(matrix_at(dv, place.batch, place.head), rows, rows >= 0, v_sums, V_DIM)
+            q, dout = gather_rows(queries, columns, DIM), gather_rows(douts, columns, V_DIM)
+            visible = _load_mask(masks, tile, TILE)
+            bwd_stats = _load_bwd_stats(matrix_at(saved.bwd_stats, work.batch, head), columns)
+            columns = load_columns(tiles, tile + 1, TILE)
+            p, ds = recompute_p_ds(_dots(k, q, TILE), _dots(v, dout, TILE), bwd_stats, visible, inputs.scale.scale_log2)
+            acc_dk = _accumulate(acc_dk, ds, q, TILE)
+            acc_dv = _accumulate(acc_dv, p, dout, TILE)
+    write(matrix_at(dk, work.batch, work.head), rows, rows >= 0, acc_dk * inputs.scale.value, DIM)
+    write(matrix_at(dv, work.batch, work.head), rows, rows >= 0, acc_dv, V_DIM)
