@@ -4,14 +4,14 @@ import pytest
 @pytest.fixture
 def calls(monkeypatch):
     """The options of each call that transformers makes to foveal."""
-    from foveal.integrations.transformers import _attend
+    from foveal.integrations.transformers import _attention
 
     def record(*tensors, **options):
         recorded.append(options)
         return attention(*tensors, **options)
 
-    recorded, attention = [], _attend.attention
-    monkeypatch.setattr(_attend, "attention", record)
+    recorded, attention = [], _attention.attention
+    monkeypatch.setattr(_attention, "attention", record)
     return recorded
 
 

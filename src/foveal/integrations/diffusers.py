@@ -58,7 +58,7 @@ def _is_plain(attn: Any) -> bool:
 
 
 def _normalised_tokens(attn: Any, states: Tensor, temb: Tensor | None) -> Tensor:
-    """`(batch, tokens, channels)`, from that or from an image."""
+    """Apply the block's norms to tokens or to an image, and return `(batch, tokens, channels)`."""
     if attn.spatial_norm is not None:
         states = attn.spatial_norm(states, temb)
     channels_first = states.flatten(2) if states.ndim == 4 else states.transpose(1, 2)

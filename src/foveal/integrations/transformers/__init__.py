@@ -5,7 +5,7 @@ import inspect
 import transformers
 from transformers.masking_utils import sdpa_mask
 
-from ._attend import attend
+from ._attention import attend
 from ._masks import make_mask
 
 __all__ = ["register"]

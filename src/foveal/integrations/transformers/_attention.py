@@ -1,4 +1,4 @@
-"""The attention function: what each layer of a model calls."""
+"""The function that transformers calls in each attention layer."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._attention import Packed, Padded, attention
-from ._sight import LazyMask, Sight, sight_of
+from ._mask_spec import LazyMask, MaskSpec, spec_of
 
 _REFUSED = {
     "indices": "keys chosen by a sparse indexer",
@@ -33,25 +33,25 @@ def attend(
     cu_seq_lens_k: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """From `(batch, heads, length, dim)` to `(batch, length, heads, dim)`.
+    """Take `(batch, heads, length, dim)`, and return `(batch, length, heads, dim)`.
 
-    As in eager attention, a mask is the whole rule: `is_causal` and `sliding_window` count only where there is none.
+    As in eager attention, `is_causal` and `sliding_window` apply only when there is no mask.
     """
     _check_honoured(others)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if q.shape[0] == 1 and k.shape[0] != 1:  # learned queries, shared by the batch
         q = q.expand(k.shape[0], -1, -1, -1)
     if attention_mask is not None:
-        sight, bias = _by_mask(attention_mask, q, k)
+        spec, bias = _split_mask(attention_mask, q, k)
     else:
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        reach = None if sliding_window is None else sliding_window - 1
-        sight, bias = Sight(left=reach, right=0 if causal else reach), None
+        radius = None if sliding_window is None else sliding_window - 1
+        spec, bias = MaskSpec(left=radius, right=0 if causal else radius), None
     if position_bias is not None:
         bias = position_bias if bias is None else position_bias + bias
     if cu_seq_lens_q is not None:
-        sight = sight._replace(cu_seqlens=cu_seq_lens_q)
-    sight, sequences = _laid_out(sight, bias, q, k, cu_seq_lens_k)
+        spec = spec._replace(cu_seqlens=cu_seq_lens_q)
+    spec, sequences = _sequence_layout(spec, bias, q, k, cu_seq_lens_k)
 
     shape = (*q.shape[:3], v.shape[3])
     if isinstance(sequences, Packed):
@@ -60,10 +60,10 @@ def attend(
         q,
         k,
         v,
-        window=(sight.left, sight.right),
-        chunk=sight.chunk,
-        align="top_left" if sight.top_left else "bottom_right",
-        mask=sight.mask,
+        window=(spec.left, spec.right),
+        chunk=spec.chunk,
+        align="top_left" if spec.top_left else "bottom_right",
+        mask=spec.mask,
         scale=scaling,
         softcap=softcap,
         bias=bias,
@@ -73,7 +73,7 @@ def attend(
         return_lse=True,
     )
     out = out.view(shape)
-    if sinks is not None:  # one for each query, where s_aux has one for each head
+    if sinks is not None:  # these sink logits are per query, whereas s_aux is per head
         lse = lse.transpose(-1, -2).reshape(*shape[:3], 1)
         out = (out * (lse - sinks.transpose(1, 2)).sigmoid()).to(out.dtype)
     return out, None
@@ -89,25 +89,25 @@ def _check_honoured(options: dict[str, Any]) -> None:
             raise ValueError(f'foveal does not take {name} ({meaning}): this model needs attn_implementation="eager"')
 
 
-def _by_mask(mask: Tensor, q: Tensor, k: Tensor) -> tuple[Sight, Tensor | None]:
-    """What it hides, and what it adds."""
+def _split_mask(mask: Tensor, q: Tensor, k: Tensor) -> tuple[MaskSpec, Tensor | None]:
+    """Turn a mask into a spec of the visible keys, and an additive bias or None."""
     # Once built, a lazy mask may have been written to.
     if isinstance(mask, LazyMask) and mask.built is None and mask.shape == (q.shape[0], 1, q.shape[1], k.shape[1]):
-        return sight_of(mask), None
+        return spec_of(mask), None
     mask = mask[..., : k.shape[1]]
-    return (Sight(mask=mask), None) if mask.dtype == torch.bool else (Sight(), mask)
+    return (MaskSpec(mask=mask), None) if mask.dtype == torch.bool else (MaskSpec(), mask)
 
 
-def _laid_out(
-    sight: Sight, bias: Tensor | None, q: Tensor, k: Tensor, cu_seqlens_k: Tensor | None
-) -> tuple[Sight, Packed | Padded | None]:
+def _sequence_layout(
+    spec: MaskSpec, bias: Tensor | None, q: Tensor, k: Tensor, cu_seqlens_k: Tensor | None
+) -> tuple[MaskSpec, Packed | Padded | None]:
     batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
-    padded = sight.k_start is not None or sight.k_lengths is not None
-    if sight.cu_seqlens is None:
-        return sight, Padded(k_start=sight.k_start, k_lengths=sight.k_lengths) if padded else None
-    # The rows of a batch can be laid end to end, but not those of its mask or its bias.
-    if not padded and (batch == 1 or (sight.mask is None and bias is None)):
-        return sight, Packed(sight.cu_seqlens, cu_seqlens_k)
+    padded = spec.k_start is not None or spec.k_lengths is not None
+    if spec.cu_seqlens is None:
+        return spec, Padded(k_start=spec.k_start, k_lengths=spec.k_lengths) if padded else None
+    # Packing flattens the batch, which a mask or a bias with several rows cannot follow.
+    if not padded and (batch == 1 or (spec.mask is None and bias is None)):
+        return spec, Packed(spec.cu_seqlens, cu_seqlens_k)
     if queries != keys:
         raise ValueError(f"cu_seq_lens_q with a mask needs as many keys as queries, got {keys} and {queries}")
-    return Sight(mask=sight.visible(batch, queries, keys, q.device)), None
+    return MaskSpec(mask=spec.visible(batch, queries, keys, q.device)), None

@@ -1,4 +1,4 @@
-"""Which keys each query sees, and a tensor that carries that through a model in place of a mask."""
+"""A mask described by a few numbers, and the tensor subclass that carries this description through a model."""
 
 from typing import Any, NamedTuple
 
@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_map_only
 aten = torch.ops.aten
 
 
-class Sight(NamedTuple):
-    """In the terms of `foveal.attention`, and of its `Padded` and `Packed`."""
+class MaskSpec(NamedTuple):
+    """Which keys each query sees, as arguments of `foveal.attention`, `Padded` and `Packed`."""
 
     left: int | None = None
     right: int | None = None  # 0 is causal
@@ -18,11 +18,11 @@ class Sight(NamedTuple):
     top_left: bool = False
     k_start: Tensor | None = None
     k_lengths: Tensor | None = None
-    cu_seqlens: Tensor | None = None  # over all the rows of the batch, laid end to end
+    cu_seqlens: Tensor | None = None  # offsets into the flattened batch
     mask: Tensor | None = None
 
     def visible(self, batch: int, queries: int, keys: int, device: torch.device) -> Tensor:
-        """As a boolean mask that broadcasts to `(batch, 1, queries, keys)`."""
+        """Build the boolean mask, which broadcasts to `(batch, 1, queries, keys)`."""
         start = 0 if self.k_start is None else self.k_start.view(-1, 1, 1, 1)
         end = keys if self.k_lengths is None else self.k_lengths.view(-1, 1, 1, 1)
         key = torch.arange(keys, device=device)
@@ -50,29 +50,29 @@ class LazyMask(Tensor):
     zero: Tensor  # gives the dtype and the device
     built: Tensor | None = None
 
-    def __new__(cls, shape: tuple[int, ...], zero: Tensor, *sight: Any) -> "LazyMask":
+    def __new__(cls, shape: tuple[int, ...], zero: Tensor, *spec: Any) -> "LazyMask":
         return Tensor._make_wrapper_subclass(cls, shape, dtype=zero.dtype, device=zero.device)
 
-    def __init__(self, shape: tuple[int, ...], zero: Tensor, *sight: Any) -> None:
-        # One attribute for each field, because that is how torch.compile looks inside a subclass.
-        vars(self).update(zip(Sight._fields, sight, strict=True), zero=zero)
+    def __init__(self, shape: tuple[int, ...], zero: Tensor, *spec: Any) -> None:
+        # Each field is an attribute of its own, because torch.compile flattens a subclass by attribute.
+        vars(self).update(zip(MaskSpec._fields, spec, strict=True), zero=zero)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"LazyMask({tuple(self.shape)}, {sight_of(self)})"
+        return f"LazyMask({tuple(self.shape)}, {spec_of(self)})"
 
     def build(self) -> Tensor:
         if self.built is not None:
             return self.built
         batch, _, queries, keys = self.shape
-        visible = sight_of(self).visible(batch, queries, keys, self.device)
+        visible = spec_of(self).visible(batch, queries, keys, self.device)
         built = torch.where(visible.expand(self.shape), self.zero, torch.finfo(self.dtype).min)
-        if type(built) is Tensor:  # a tracer's stand-in must not outlive its trace
+        if type(built) is Tensor:  # a fake tensor must not outlive its trace
             self.built = built
         return built
 
     def moved(self, zero: Tensor) -> "LazyMask":
-        sight = tree_map_only(Tensor, lambda tensor: tensor.to(zero.device), tuple(sight_of(self)))
-        return LazyMask(self.shape, zero, *sight)
+        spec = tree_map_only(Tensor, lambda tensor: tensor.to(zero.device), tuple(spec_of(self)))
+        return LazyMask(self.shape, zero, *spec)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -84,15 +84,15 @@ class LazyMask(Tensor):
         return op(*args, **kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], dict[str, Any]]:
-        fields = sight_of(self)._asdict()
+        fields = spec_of(self)._asdict()
         tensors = [name for name, value in fields.items() if isinstance(value, Tensor)]
         return ["zero", *tensors], {name: value for name, value in fields.items() if name not in tensors}
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Any], others: dict[str, Any], shape: Any, _: Any) -> "LazyMask":
         fields = others | tensors
-        return LazyMask(shape, fields.pop("zero"), *Sight(**fields))
+        return LazyMask(shape, fields.pop("zero"), *MaskSpec(**fields))
 
 
-def sight_of(mask: LazyMask) -> Sight:
-    return Sight(*[getattr(mask, name) for name in Sight._fields])
+def spec_of(mask: LazyMask) -> MaskSpec:
+    return MaskSpec(*[getattr(mask, name) for name in MaskSpec._fields])
