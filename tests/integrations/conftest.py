@@ -1,6 +1,16 @@
 import pytest
 
 
+@pytest.fixture(scope="session")
+def hub():
+    """Skips a test that downloads a model, if the hub is out of reach."""
+    huggingface_hub = pytest.importorskip("huggingface_hub")
+    try:
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url("openai-community/gpt2", "config.json"))
+    except Exception as error:  # its type depends on the HTTP client
+        pytest.skip(f"needs the Hugging Face hub: {error}")
+
+
 @pytest.fixture
 def calls(monkeypatch):
     """The options of each call that transformers makes to foveal."""

@@ -58,6 +58,10 @@ def tokens(batch=3, length=LENGTH):
     return torch.randint(1, 50, (batch, length), device=DEVICE)
 
 
+def packed_positions(*rows):
+    return torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows]).to(DEVICE)
+
+
 def padding(kind):
     """For three rows, of which the first is full."""
     mask = torch.ones(3, LENGTH, dtype=torch.int64, device=DEVICE)

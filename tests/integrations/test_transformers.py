@@ -14,6 +14,7 @@ from .models import (  # noqa: E402
     assert_same_results,
     error,
     outputs_and_gradients,
+    packed_positions,
     padding,
     small,
     tokens,
@@ -26,10 +27,6 @@ PADDINGS = ["none", "left", "right", "both", "within"]
 def seeing_rows(mask):
     """Eager attention gives a query that sees no key the mean of all values, and foveal gives it zeros."""
     return mask.cumsum(1) > 0
-
-
-def packed_positions(*rows):
-    return torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows]).to(DEVICE)
 
 
 @pytest.mark.parametrize("side", PADDINGS)
@@ -201,9 +198,7 @@ def test_attention_weights_are_refused():
         small("llama")(tokens(), output_attentions=True)
 
 
-def test_pretrained_gpt2_writes_what_it_writes_with_eager_attention(no_square_mask):
-    if transformers.utils.hub.is_offline_mode():
-        pytest.skip("needs to download openai-community/gpt2")
+def test_pretrained_gpt2_writes_what_it_writes_with_eager_attention(hub, no_square_mask):
     tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2", padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
     prompts = tokenizer(["The eye", "When the ship came into the harbour, the crew"], padding=True, return_tensors="pt")

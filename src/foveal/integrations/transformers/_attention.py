@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._attention import Packed, Padded, attention
+from ._documents import with_documents
 from ._mask_spec import LazyMask, MaskSpec, spec_of
 
 _REFUSED = {
@@ -29,6 +30,7 @@ def attend(
     s_aux: Tensor | None = None,
     sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
+    position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     **others: Any,
@@ -51,6 +53,11 @@ def attend(
         bias = position_bias if bias is None else position_bias + bias
     if cu_seq_lens_q is not None:
         spec = spec._replace(cu_seqlens=cu_seq_lens_q)
+    elif position_ids is not None:
+        spec = with_documents(spec, attention_mask, position_ids, q, k)
+        if spec.cu_seqlens is not None and (filled := q.shape[1]) != k.shape[1]:  # a static cache has unused slots
+            k, v, bias = k[:, :filled], v[:, :filled], None if bias is None else bias[..., :filled]
+            spec = spec._replace(mask=None if spec.mask is None else spec.mask[..., :filled])
     spec, sequences = _sequence_layout(spec, bias, q, k, cu_seq_lens_k)
 
     shape = (*q.shape[:3], v.shape[3])

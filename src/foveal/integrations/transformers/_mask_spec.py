@@ -20,6 +20,7 @@ class MaskSpec(NamedTuple):
     k_lengths: Tensor | None = None
     cu_seqlens: Tensor | None = None  # offsets into the flattened batch
     mask: Tensor | None = None
+    packable: bool | Tensor = False  # whether `position_ids` that restart would mean packed documents
 
     def visible(self, batch: int, queries: int, keys: int, device: torch.device) -> Tensor:
         """Build the boolean mask, which broadcasts to `(batch, 1, queries, keys)`."""
@@ -49,6 +50,7 @@ class LazyMask(Tensor):
 
     zero: Tensor  # gives the dtype and the device
     built: Tensor | None = None
+    documents: tuple[Tensor, Tensor | None] | None = None  # the last `position_ids`, and their offsets
 
     def __new__(cls, shape: tuple[int, ...], zero: Tensor, *spec: Any) -> "LazyMask":
         return Tensor._make_wrapper_subclass(cls, shape, dtype=zero.dtype, device=zero.device)

@@ -28,6 +28,9 @@ def make_mask(
     shape = (batch_size, 1, q_length, kv_length)
     rule = rule_of(mask_function, hints)
     past_length = q_offset - kv_offset  # a static cache keeps its length on the device
+    valid = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    if valid is not None:
+        valid = valid[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
     if rule is None or not _is_expressible(rule, shape, past_length, kv_offset):
         visible = masking_utils.sdpa_mask(
             batch_size=batch_size,
@@ -45,10 +48,9 @@ def make_mask(
     elif rule.sequence_ids is not None:  # transformers packs a batch only if it has no padding and no cache
         spec = MaskSpec(rule.left, rule.right, cu_seqlens=_cu_seqlens(rule.sequence_ids))
     else:
-        valid = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        if valid is not None:
-            valid = valid[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
         spec = _with_padding(rule, valid, shape, past_length, device)
+    if spec.cu_seqlens is None:
+        spec = spec._replace(packable=_is_packable(shape, q_offset, valid, "allow_is_bidirectional_skip" not in hints))
     return LazyMask(shape, torch.zeros((), dtype=dtype, device=device), *spec)
 
 
@@ -65,6 +67,17 @@ def _is_expressible(rule: Rule, shape: tuple[int, ...], past_length: int | Tenso
     if isinstance(past_length, Tensor):
         return rule.right == 0
     return past_length + queries == keys or (rule.right == 0 and past_length + queries < keys)
+
+
+def _is_packable(shape: tuple[int, ...], q_offset: int | Tensor, valid: Tensor | None, causal: bool) -> bool | Tensor:
+    """transformers packs only self-attention with no padding and no past, and an encoder's only in a single row."""
+    batch, _, queries, keys = shape
+    if queries == 1 or not (keys >= queries if causal else batch == 1 and keys == queries):
+        return False
+    if not isinstance(q_offset, Tensor) and q_offset != 0:
+        return False
+    is_first = q_offset == 0 if isinstance(q_offset, Tensor) else True
+    return is_first if valid is None else valid[:, :queries].all() & is_first
 
 
 def _is_positional(rule: Rule) -> bool:
