@@ -68,7 +68,7 @@ def timed_step(model: Any, optimizer: torch.optim.Optimizer, batch: dict[str, to
     return time.perf_counter() - start
 
 
-def race(model: Any, batch: dict[str, torch.Tensor], turns: int) -> dict[str, float]:
+def time_interleaved(model: Any, batch: dict[str, torch.Tensor], turns: int) -> dict[str, float]:
     """Median milliseconds. The two take turns, and the first turn only warms up."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
     seconds: dict[str, list[float]] = {implementation: [] for implementation in IMPLEMENTATIONS}
@@ -110,7 +110,7 @@ def main() -> None:
             difference = gradient_difference(model, batch)
             if not difference < 0.1:  # rounding to bf16 comes to a few hundredths
                 raise SystemExit(f"{size}, {name}: the gradients differ by {difference:.1%}")
-            times = race(model, batch, args.turns)
+            times = time_interleaved(model, batch, args.turns)
             ours, theirs = times["foveal"], times["sdpa"]
             print(f"{size:6}{name:8}{ours:10.1f}{theirs:10.1f}{theirs / ours:10.2f}{difference:21.1%}", flush=True)
             results.append({"size": size, "batch": name, "milliseconds": times, "gradient_difference": difference})

@@ -4,7 +4,7 @@ import time
 import pytest
 import torch
 
-from foveal._bench import REFERENCE, Case, Entrant, Recorded, SelfTimed, Unavailable, backward, rotating, timing
+from foveal._bench import REFERENCE, Case, Implementation, Recorded, SelfTimed, Unavailable, backward, rotating, timing
 from foveal._bench.compare import WrongResult, close, compare
 from foveal._bench.results import FASTEST_PEER, Entry, Outcome, Report, mean_bandwidth, means
 from foveal._bench.runner import Settings, run_case
@@ -12,8 +12,10 @@ from foveal._bench.runner import Settings, run_case
 X = torch.arange(1.0, 9.0)
 
 
-def run(entrants, settings=None, device="cpu", **fields):
-    return run_case("toy", Case("case", lambda: entrants, **fields), Settings(torch.device(device), **settings or {}))
+def run(implementations, settings=None, device="cpu", **fields):
+    return run_case(
+        "toy", Case("case", lambda: implementations, **fields), Settings(torch.device(device), **settings or {})
+    )
 
 
 def raising(error):
@@ -64,7 +66,7 @@ def test_the_reference_judges_peers_too_and_is_not_timed():
         ("foveal", Unavailable("why"), False),
     ],
 )
-def test_an_error_stops_only_its_entrant(name, error, failed):
+def test_an_error_stops_only_its_implementation(name, error, failed):
     result = run({name: raising(error), "other": X.clone})
     assert result.failed == failed
     assert "why" in result.entries[name].note
@@ -81,16 +83,18 @@ def test_a_case_that_cannot_be_built_says_why(error, failed):
 
 def test_checking_alone_makes_each_call_once():
     calls = []
-    entrants = {name: lambda name=name: calls.append(name) or X for name in ("foveal", "peer", "Left Out")}
-    result = run(entrants, {"check_only": True, "without": ("left",)})
+    implementations = {name: lambda name=name: calls.append(name) or X for name in ("foveal", "peer", "Left Out")}
+    result = run(implementations, {"check_only": True, "without": ("left",)})
     assert sorted(calls) == ["foveal", "peer"]
     assert [entry.seconds for entry in result.entries.values()] == [None, None]
 
 
 def test_preparing_and_viewing_happen_once():
     steps = []
-    entrant = Entrant(lambda: steps.append("prepare") or X.neg, lambda result: steps.append("view") or -result)
-    assert not run({"foveal": entrant, "peer": X.clone}).failed
+    implementation = Implementation(
+        lambda: steps.append("prepare") or X.neg, lambda result: steps.append("view") or -result
+    )
+    assert not run({"foveal": implementation, "peer": X.clone}).failed
     assert steps == ["prepare", "view"]
 
 
@@ -106,9 +110,11 @@ def test_a_recorded_time_is_shown_only_on_its_own_card():
     assert list(result.entries) == ["foveal", "here (recorded)"]
 
 
-def test_entrants_take_turns_in_both_orders():
+def test_implementations_take_turns_in_both_orders():
     order = []
-    times = timing.race({name: lambda name=name: order.append(name) or len(order) for name in "abc"}, turns=3)
+    times = timing.time_interleaved(
+        {name: lambda name=name: order.append(name) or len(order) for name in "abc"}, turns=3
+    )
     assert "".join(order) == "abccbaabc"
     assert times["a"] == [1, 6, 7]
 

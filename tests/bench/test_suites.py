@@ -66,7 +66,7 @@ def test_the_dropout_check_notices_a_wrong_rate_or_scale():
 def test_packed_sequences_are_kept_apart(monkeypatch):
     monkeypatch.setattr(packed, "SHAPE", SMALL._replace(batch=1))
     monkeypatch.setattr(packed, "LENGTHS", [28, 100])
-    call = next(packed.cases(CPU)).entrants()["foveal"]
+    call = next(packed.cases(CPU)).implementations()["foveal"]
     close(call()[None, 28:], pytorch(*(tensor[None, 28:] for tensor in call.args), causal=True))
 
 

@@ -9,31 +9,31 @@ are helpers. The first line of its docstring is its title, and `cases(device)` y
 
     def cases(device):
         for width in (128, 4096):
-            yield Case(f"width {width}", partial(entrants, width, device), bytes=8 * 1024 * width, group="forward")
+            yield Case(f"width {width}", partial(implementations, width, device), bytes=8 * 1024 * width)
 
-    def entrants(width, device):
+    def implementations(width, device):
         x = torch.randn(1024, width, device=device)
         return {"foveal": lambda: foveal.softmax(x), "PyTorch": lambda: x.softmax(-1)}
 
-Yielding a case allocates nothing: its entrants are built only if it is chosen, and dropped before the next.
+Yielding a case allocates nothing: its implementations are built only if it is chosen, and dropped before the next.
 
-Entrants whose names start with "foveal" are ours, and ratios are taken against the first entrant. An entrant is a
-call with no arguments, or an `Entrant` if it has untimed work to do first, as `backward(...)` has. A peer that raises
+Implementations whose names start with "foveal" are ours, and ratios are taken against the first. Each is a call with
+no arguments, or an `Implementation` if it has untimed work to do first, as `backward(...)` has. A peer that raises
 is shown with its reason. One of ours that raises, other than `Unavailable`, fails the case; the run goes on.
 
 A call returns a tensor or a sequence of them. Before any timing, `Case.check` compares each result with that of the
-entrant named `REFERENCE`, which is never timed, or else with that of the first peer that runs.
+implementation named `REFERENCE`, which is never timed, or else with that of the first peer that runs.
 
 All of a case runs on one side stream, so a backward pass can be captured too. `timing.py` has the method.
 '''
 
-from .case import REFERENCE, Case, Entrant, Recorded, SelfTimed, Timing, Unavailable, backward, rotating
+from .case import REFERENCE, Case, Implementation, Recorded, SelfTimed, Timing, Unavailable, backward, rotating
 from .compare import WrongResult, close, relative_error
 
 __all__ = [
     "REFERENCE",
     "Case",
-    "Entrant",
+    "Implementation",
     "Recorded",
     "SelfTimed",
     "Timing",

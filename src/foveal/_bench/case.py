@@ -19,11 +19,11 @@ REFERENCE = "reference"
 
 
 class Unavailable(Exception):
-    """An entrant, or a whole case, cannot run here. The message says why."""
+    """An implementation, or a whole case, cannot run here. The message says why."""
 
 
 @dataclass(frozen=True)
-class Entrant:
+class Implementation:
     prepare: Callable[[], Call]  # does the untimed work, and returns the call to time
     view: Callable[[Any], Any] = lambda result: result  # untimed: puts a result in the form that the others have
 
@@ -46,7 +46,7 @@ class Recorded(NamedTuple):
 @dataclass(frozen=True)
 class Case:
     label: str
-    entrants: Callable[[], Mapping[str, Call | Entrant]]
+    implementations: Callable[[], Mapping[str, Call | Implementation]]
     _: KW_ONLY
     group: str = ""  # each group of a suite has its own table and means
     flops: float = 0  # gives TFLOP/s
@@ -56,11 +56,13 @@ class Case:
     recorded: Sequence[Recorded] = ()
 
 
-def is_ours(entrant: str) -> bool:
-    return entrant.startswith("foveal")
+def is_ours(implementation: str) -> bool:
+    return implementation.startswith("foveal")
 
 
-def backward(forward: Callable[..., Any], inputs: Sequence[Tensor], incoming: Tensor | Sequence[Tensor]) -> Entrant:
+def backward(
+    forward: Callable[..., Any], inputs: Sequence[Tensor], incoming: Tensor | Sequence[Tensor]
+) -> Implementation:
     """The backward pass alone of `forward(*inputs)`. Its result is the gradient of each input."""
 
     def prepare() -> Call:
@@ -70,7 +72,7 @@ def backward(forward: Callable[..., Any], inputs: Sequence[Tensor], incoming: Te
             outputs = forward(*leaves)
         return partial(torch.autograd.grad, outputs, leaves, incoming, retain_graph=True)
 
-    return Entrant(prepare)
+    return Implementation(prepare)
 
 
 def rotating(calls: Iterable[Call]) -> Call:

@@ -23,7 +23,7 @@ FASTEST_PEER = "the fastest peer of each case"
 
 @dataclass
 class Entry:
-    """One entrant in one case."""
+    """One implementation in one case."""
 
     seconds: float | None = None
     spread: float | None = None  # the slowest turn less the fastest, over the median
@@ -53,7 +53,7 @@ class Outcome:
 
     @property
     def speedups(self) -> dict[str, float]:
-        """How many times as fast as each other entrant the first is."""
+        """How many times as fast as each other implementation the first is."""
         if not self.entries:
             return {}
         (subject, first), *others = self.entries.items()
@@ -61,14 +61,14 @@ class Outcome:
             return {}
         return {name: entry.seconds / first.seconds for name, entry in others if entry.seconds is not None}
 
-    def memory_over(self, rival: str) -> float | None:
-        """The first entrant's peak memory, as a multiple of a rival's."""
-        first, other = next(iter(self.entries.values())), self.entries.get(rival, Entry())
+    def memory_over(self, peer: str) -> float | None:
+        """The first implementation's peak memory, as a multiple of a peer's."""
+        first, other = next(iter(self.entries.values())), self.entries.get(peer, Entry())
         return first.peak_bytes / other.peak_bytes if first.peak_bytes and other.peak_bytes else None
 
 
 class Mean(NamedTuple):
-    """The first entrant's speed over another's, across a group of cases."""
+    """The first implementation's speed over another's, across a group of cases."""
 
     against: str
     cases: int
@@ -89,8 +89,8 @@ def means(outcomes: Sequence[Outcome]) -> list[Mean]:
     if sum(not is_ours(name) for name in ratios) > 1:
         ratios[FASTEST_PEER] = fastest
 
-    def most_memory(rival: str) -> float | None:
-        return max(filter(None, (outcome.memory_over(rival) for outcome in outcomes if outcome.speedups)), default=None)
+    def most_memory(peer: str) -> float | None:
+        return max(filter(None, (outcome.memory_over(peer) for outcome in outcomes if outcome.speedups)), default=None)
 
     return [
         Mean(name, len(cases), statistics.geometric_mean(ratio for ratio, _ in cases), *min(cases), most_memory(name))
@@ -99,7 +99,7 @@ def means(outcomes: Sequence[Outcome]) -> list[Mean]:
 
 
 def mean_bandwidth(outcomes: Sequence[Outcome]) -> dict[str, float]:
-    """The geometric mean of the bytes a second that each of our entrants moved."""
+    """The geometric mean of the bytes a second that each of our implementations moved."""
     rates: dict[str, list[float]] = {}
     for outcome in outcomes:
         for name, entry in outcome.entries.items():

@@ -1,4 +1,4 @@
-"""Run one case: prepare its entrants, check their results, and race those that passed."""
+"""Run one case: prepare its implementations, check their results, and time those that passed."""
 
 import contextlib
 import statistics
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from . import timing
-from .case import REFERENCE, Call, Case, Entrant, SelfTimed, Unavailable, is_ours
+from .case import REFERENCE, Call, Case, Implementation, SelfTimed, Unavailable, is_ours
 from .compare import WrongResult, compare
 from .results import Entry, Outcome, device_name
 
@@ -20,7 +20,7 @@ class Settings:
     device: torch.device
     turns: int = timing.TURNS
     check_only: bool = False
-    without: tuple[str, ...] = ()  # entrants to leave out, by any part of their names
+    without: tuple[str, ...] = ()  # implementations to leave out, by any part of their names
     tracebacks: bool = False
 
 
@@ -31,7 +31,7 @@ def run_case(suite: str, case: Case, settings: Settings) -> Outcome:
     try:
         with timing.isolated(settings.device):
             torch.manual_seed(0)
-            _Heat(case, settings, outcome).run()
+            CaseRun(case, settings, outcome).run()
     except Unavailable as error:
         outcome.note = str(error)
     except Exception as error:
@@ -43,33 +43,33 @@ def run_case(suite: str, case: Case, settings: Settings) -> Outcome:
 
 
 @dataclass
-class _Heat:
+class CaseRun:
     case: Case
     settings: Settings
     outcome: Outcome
 
     def run(self) -> None:
-        entrants = {
-            name: entrant
-            for name, entrant in self.case.entrants().items()
+        implementations = {
+            name: implementation
+            for name, implementation in self.case.implementations().items()
             if name == REFERENCE or not any(part.lower() in name.lower() for part in self.settings.without)
         }
-        self.outcome.entries = {name: Entry() for name in entrants if name != REFERENCE}
-        calls = self.checked(entrants)
+        self.outcome.entries = {name: Entry() for name in implementations if name != REFERENCE}
+        calls = self.checked(implementations)
         if not self.settings.check_only:
             if self.case.timing != "once":
-                self.race(calls)
+                self.time(calls)
             self.add_recorded()
 
-    def checked(self, entrants: Mapping[str, Call | Entrant]) -> dict[str, Call]:
+    def checked(self, implementations: Mapping[str, Call | Implementation]) -> dict[str, Call]:
         """The calls that run, and agree with the reference or else with the first peer."""
         calls: dict[str, Call] = {}
         want = None
-        if REFERENCE in entrants:
-            want, self.outcome.checked_against = self.started(entrants[REFERENCE])[1], REFERENCE
+        if REFERENCE in implementations:
+            want, self.outcome.checked_against = self.started(implementations[REFERENCE])[1], REFERENCE
         for name in sorted(self.outcome.entries, key=is_ours):
             with self.blaming(name):
-                call, got = self.started(entrants[name])
+                call, got = self.started(implementations[name])
                 seconds, got = got if isinstance(got, SelfTimed) else (None, got)
                 if want is None:
                     want = got
@@ -79,14 +79,14 @@ class _Heat:
                 calls[name], self.outcome.entries[name].seconds = call, seconds
         return {name: calls[name] for name in self.outcome.entries if name in calls}
 
-    def started(self, entrant: Call | Entrant) -> tuple[Call, Any]:
+    def started(self, implementation: Call | Implementation) -> tuple[Call, Any]:
         """The call to time, and its first result."""
-        call = entrant.prepare() if isinstance(entrant, Entrant) else entrant
-        result = entrant.view(call()) if isinstance(entrant, Entrant) else call()
+        call = implementation.prepare() if isinstance(implementation, Implementation) else implementation
+        result = implementation.view(call()) if isinstance(implementation, Implementation) else call()
         timing.synchronize(self.settings.device)
         return call, result
 
-    def race(self, calls: Mapping[str, Call]) -> None:
+    def time(self, calls: Mapping[str, Call]) -> None:
         device, turns = self.settings.device, {}
         for name, call in calls.items():
             with self.blaming(name):
@@ -96,7 +96,7 @@ class _Heat:
                     trial = timing.trial(call, device)
                 turns[name] = timing.turn_of(call, trial.seconds, self.outcome.timing, device)
                 self.outcome.entries[name].peak_bytes = trial.peak_bytes
-        for name, times in timing.race(turns, self.settings.turns).items():
+        for name, times in timing.time_interleaved(turns, self.settings.turns).items():
             entry = self.outcome.entries[name]
             entry.seconds = statistics.median(times)
             entry.spread = (max(times) - min(times)) / entry.seconds

@@ -54,7 +54,7 @@ def notes(outcomes: Sequence[Outcome]) -> Iterator[Text]:
 def _table(outcomes: Sequence[Outcome], bandwidth: float | None) -> Table:
     absent = _absent(outcomes)
     rows = [row for outcome in outcomes for row in _rows(outcome, bandwidth, absent)]
-    headings = ("Case", "Entrant", "Time", "TFLOP/s", "Bandwidth", "Peak memory", "Speed-up")
+    headings = ("Case", "Implementation", "Time", "TFLOP/s", "Bandwidth", "Peak memory", "Speed-up")
     shown = [heading for heading in headings if any(row.get(heading) for row in rows)]
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in shown:
@@ -65,7 +65,7 @@ def _table(outcomes: Sequence[Outcome], bandwidth: float | None) -> Table:
 
 
 def _absent(outcomes: Sequence[Outcome]) -> set[str]:
-    """Entrants that never ran need only their note."""
+    """Implementations that never ran need only their note."""
     entries = [item for outcome in outcomes for item in outcome.entries.items()]
     return {name for name, _ in entries} - {name for name, entry in entries if entry.failed or not entry.note}
 
@@ -73,7 +73,7 @@ def _absent(outcomes: Sequence[Outcome]) -> set[str]:
 def _rows(outcome: Outcome, bandwidth: float | None, absent: set[str]) -> list[dict[str, str]]:
     rows = []
     for name, entry in outcome.entries.items():
-        row = {"Entrant": name, "Time": _state(entry)}
+        row = {"Implementation": name, "Time": _state(entry)}
         if entry.seconds:
             row["Time"] = _duration(entry.seconds)
             if outcome.flops:

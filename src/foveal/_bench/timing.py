@@ -1,8 +1,8 @@
 """How calls are timed.
 
-A card that reaches its power limit slows down, so entrants take turns, and each turn ends with a rest in proportion
-to its work. A turn is a batch of calls run twice: the first batch raises the clocks and fills the queue, and the
-second is timed. The median turn counts.
+A card that reaches its power limit slows down, so implementations take turns, and each turn ends with a rest in
+proportion to its work. A turn is a batch of calls run twice: the first batch raises the clocks and fills the queue,
+and the second is timed. The median turn counts.
 """
 
 import contextlib
@@ -30,14 +30,14 @@ METHODS: dict[Timing, str] = {
     "graph": "replayed in a CUDA graph",
     "events": "eager, between CUDA events",
     "wall": "eager, by the host's clock",
-    "once": "once, by the entrant's own clock",
+    "once": "once, by the implementation's own clock",
 }
 
 Turn = Callable[[], float]  # returns the seconds that one call took
 
 
 class Trial(NamedTuple):
-    """One call of an entrant that is already warm."""
+    """One call of an implementation that is already warm."""
 
     seconds: float
     peak_bytes: int | None  # beyond what was allocated before it; unknown on a CPU
@@ -73,14 +73,14 @@ def turn_of(call: Call, rough_seconds: float, timing: Timing, device: torch.devi
     return turn
 
 
-def race(entrants: Mapping[str, Turn], turns: int = TURNS) -> dict[str, list[float]]:
-    """The seconds that a call took in each turn of each entrant."""
-    times: dict[str, list[float]] = {name: [] for name in entrants}
-    order = list(entrants)
+def time_interleaved(implementations: Mapping[str, Turn], turns: int = TURNS) -> dict[str, list[float]]:
+    """The seconds that a call took in each turn of each implementation."""
+    times: dict[str, list[float]] = {name: [] for name in implementations}
+    order = list(implementations)
     for _ in range(turns):
         for name in order:
-            times[name].append(entrants[name]())
-        order.reverse()  # so that none always follows the same rival
+            times[name].append(implementations[name]())
+        order.reverse()  # so that none always follows the same peer
     return times
 
 
@@ -148,7 +148,7 @@ def _repeated(call: Call, times: int) -> Call:
 
 
 def _captured(batch: Call) -> Call:
-    # `torch.cuda.graph` would empty the allocator's cache for each entrant, which takes longer than the race.
+    # `torch.cuda.graph` would empty the allocator's cache for each implementation, which takes longer than the timing.
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
     try:

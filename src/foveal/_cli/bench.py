@@ -25,9 +25,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     selection.add_arguments(parser)
     add = parser.add_argument
     add("--list", action="store_true", help="list the suites, or the cases of those named")
-    add("--without", action="append", default=[], metavar="NAME", help="leave out entrants with this in their names")
-    add("--turns", type=shapes.positive, default=timing.TURNS, help="timings of each entrant (default: %(default)s)")
-    add("--check-only", action="store_true", help="run each entrant once, and time nothing")
+    add(
+        "--without",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="leave out implementations with this in their names",
+    )
+    add(
+        "--turns",
+        type=shapes.positive,
+        default=timing.TURNS,
+        help="timings of each implementation (default: %(default)s)",
+    )
+    add("--check-only", action="store_true", help="run each implementation once, and time nothing")
     add("--tracebacks", action="store_true", help="print the traceback of each error")
     files = parser.add_argument_group("files")
     files.add_argument("--json", type=Path, metavar="FILE", help="save the results, after each case")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from .._bench.attention import DTYPES, Shape, both_cases, usual_entrants
+from .._bench.attention import DTYPES, Shape, both_cases, usual_implementations
 from .._bench.case import Case
 from .._bench.suites import Suite
 from .terminal import UsageError
@@ -33,7 +33,7 @@ def suites_of(args: argparse.Namespace) -> list[Suite]:
         dtype = DTYPES[args.dtype or ("bf16" if device.type == "cuda" else "fp32")]
         for batch, length, heads, dim in args.shape:
             shape = Shape(batch, length, heads, dim, args.causal, args.kv_heads, args.kv_length, dtype=dtype)
-            yield from both_cases(shape, usual_entrants(device), device)
+            yield from both_cases(shape, usual_implementations(device), device)
 
     return [Suite("shapes", "Your own shapes.", cases, ("cuda", "cpu"))]
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..case import Call, Case, Entrant, backward
+from ..case import Call, Case, Implementation, backward
 from .peers import Attend
 from .shape import Shape
 
@@ -16,11 +16,11 @@ BACKWARD_COST = 2.5  # five matrix products to the forward pass's two
 
 
 def forward_case(shape: Shape, attends: Mapping[str, Attend], device: torch.device, **details: Any) -> Case:
-    def entrants() -> dict[str, Call]:
+    def implementations() -> dict[str, Call]:
         inputs = shape.inputs(device)
         return {name: partial(attend, *inputs, causal=shape.causal) for name, attend in attends.items()}
 
-    return replace(Case(shape.label, entrants, flops=shape.flops), **details)
+    return replace(Case(shape.label, implementations, flops=shape.flops), **details)
 
 
 def both_cases(
@@ -42,18 +42,20 @@ def training_case(shape: Shape, attends: Mapping[str, Attend], device: torch.dev
 
 
 def _differentiating(
-    entrant: Callable[[Attend, list[Tensor], Tensor], Call | Entrant],
+    implementation: Callable[[Attend, list[Tensor], Tensor], Call | Implementation],
     cost: float,
     shape: Shape,
     attends: Mapping[str, Attend],
     device: torch.device,
     details: dict[str, Any],
 ) -> Case:
-    def entrants() -> dict[str, Call | Entrant]:
+    def implementations() -> dict[str, Call | Implementation]:
         inputs, dout = shape.inputs(device), shape.incoming(device)
-        return {name: entrant(partial(attend, causal=shape.causal), inputs, dout) for name, attend in attends.items()}
+        return {
+            name: implementation(partial(attend, causal=shape.causal), inputs, dout) for name, attend in attends.items()
+        }
 
-    case = replace(Case(shape.label, entrants, flops=shape.flops, timing="events"), **details)
+    case = replace(Case(shape.label, implementations, flops=shape.flops, timing="events"), **details)
     return replace(case, flops=cost * case.flops)
 
 

@@ -21,7 +21,7 @@ Attend = Callable[..., Tensor]
 _FORWARD_ONLY_FA3 = "fa3_fwd_interface"
 
 
-def usual_entrants(device: torch.device) -> dict[str, Attend]:
+def usual_implementations(device: torch.device) -> dict[str, Attend]:
     if device.type != "cuda":
         return {"foveal": attention, "PyTorch": pytorch}
     return {"foveal": attention, "cuDNN": cudnn, "FlashAttention-3": fa3, "PyTorch flash": flash}

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 
 from .. import Case
-from ..attention import backward_case, grid, usual_entrants
+from ..attention import backward_case, grid, usual_implementations
 
 
 def cases(device: torch.device) -> Iterator[Case]:
     for label, shape in grid():
-        yield backward_case(shape, usual_entrants(device), device, label=label)
+        yield backward_case(shape, usual_implementations(device), device, label=label)

@@ -28,10 +28,10 @@ def cases(device: torch.device) -> Iterator[Case]:
             # In a model, the other layers push a cache out of L2 between its turns. Here, copies of it do.
             copies = cdiv(4 * device_of(device).l2_cache, moved) if torch.cuda.is_available() else 1
             label = f"batch {batch}, {length // 1024}k keys"
-            yield Case(label, partial(_entrants, calls, shape, copies, device), group=group, bytes=moved)
+            yield Case(label, partial(_implementations, calls, shape, copies, device), group=group, bytes=moved)
 
 
-def _entrants(calls: Callable[..., Calls], shape: Shape, copies: int, device: torch.device) -> dict[str, Any]:
+def _implementations(calls: Callable[..., Calls], shape: Shape, copies: int, device: torch.device) -> dict[str, Any]:
     each = [calls(*shape.inputs(device)) for _ in range(copies)]
     return {name: rotating([copy[name] for copy in each]) for name in each[0]}
 

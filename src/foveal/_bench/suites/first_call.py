@@ -21,11 +21,11 @@ SHAPE = TYPICAL._replace(causal=True)
 
 
 def cases(device: torch.device) -> Iterator[Case]:
-    entrants: dict[str, Call] = {
+    implementations: dict[str, Call] = {
         "foveal": partial(in_new_process, SHAPE, device),
         REFERENCE: lambda: _run(pytorch, SHAPE, device).result,
     }
-    yield Case(SHAPE.label, lambda: entrants, timing="once")
+    yield Case(SHAPE.label, lambda: implementations, timing="once")
 
 
 def in_new_process(shape: Shape, device: torch.device) -> SelfTimed:

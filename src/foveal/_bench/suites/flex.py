@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._attention import attention
-from .. import Case, Entrant, backward
+from .. import Case, Implementation, backward
 from ..attention import BACKWARD_COST, TYPICAL, Shape, uneven_lengths
 
 WINDOW = 1024
@@ -34,10 +34,10 @@ def cases(device: torch.device) -> Iterator[Case]:
         ("softcap", _softcap, SHORT, SHORT.flops),
         ("document mask", _documents, SHORT, SHORT.flops_over(in_documents)),
     ):
-        label, entrants = f"{name} {shape.label}", partial(_entrants, variant, shape, device)
-        yield Case(label, partial(entrants, False), group="forward", flops=flops)
+        label, implementations = f"{name} {shape.label}", partial(_implementations, variant, shape, device)
+        yield Case(label, partial(implementations, False), group="forward", flops=flops)
         # In a graph, since these are short enough for a compiled function's host time to show.
-        yield Case(label, partial(entrants, True), group="backward", flops=BACKWARD_COST * flops)
+        yield Case(label, partial(implementations, True), group="backward", flops=BACKWARD_COST * flops)
 
 
 def _window(device: torch.device) -> Variant:
@@ -56,19 +56,19 @@ def _documents(device: torch.device) -> Variant:
     return Variant({"mask": mask}, lambda b, h, i, j: (j <= i) & (ids[b, i] == ids[b, j]), sequences=len(ids))
 
 
-def _entrants(
+def _implementations(
     make: Callable[[torch.device], Variant], shape: Shape, device: torch.device, is_backward: bool
-) -> dict[str, Entrant]:
+) -> dict[str, Implementation]:
     variant, inputs, dout = make(device), shape.inputs(device), shape.incoming(device)
 
-    def entrant(prepare: Callable[[], Callable[..., Tensor]]) -> Entrant:
+    def implementation(prepare: Callable[[], Callable[..., Tensor]]) -> Implementation:
         if is_backward:
-            return Entrant(lambda: backward(prepare(), inputs, dout).prepare())
-        return Entrant(lambda: partial(prepare(), *inputs))
+            return Implementation(lambda: backward(prepare(), inputs, dout).prepare())
+        return Implementation(lambda: partial(prepare(), *inputs))
 
     return {
-        "foveal": entrant(lambda: partial(attention, causal=True, **variant.options)),
-        "FlexAttention": entrant(partial(_compiled_flex, variant, shape, device)),
+        "foveal": implementation(lambda: partial(attention, causal=True, **variant.options)),
+        "FlexAttention": implementation(partial(_compiled_flex, variant, shape, device)),
     }
 
 

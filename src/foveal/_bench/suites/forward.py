@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 
 from .. import Case
-from ..attention import forward_case, grid, usual_entrants
+from ..attention import forward_case, grid, usual_implementations
 
 
 def cases(device: torch.device) -> Iterator[Case]:
     for label, shape in grid():
-        yield forward_case(shape, usual_entrants(device), device, label=label)
+        yield forward_case(shape, usual_implementations(device), device, label=label)

@@ -33,14 +33,14 @@ def cases(device: torch.device) -> Iterator[Case]:
         recorded = XFORMERS.get((chunks, batch, length))
         yield Case(
             f"{chunks} chunks of {batch} x {length}",
-            partial(entrants, chunks, batch, length, is_backward, device),
+            partial(implementations, chunks, batch, length, is_backward, device),
             group=f"{'backward' if is_backward else 'forward'}, {'over' if moved > LARGE else 'under'} 256 MB",
             bytes=moved,
             recorded=[Recorded("xFormers", recorded[is_backward])] if recorded else [],
         )
 
 
-def entrants(chunks: int, batch: int, length: int, is_backward: bool, device: torch.device) -> dict[str, Any]:
+def implementations(chunks: int, batch: int, length: int, is_backward: bool, device: torch.device) -> dict[str, Any]:
     outs = [torch.randn(batch, length, GROUPS, HEADS, DIM, device=device) for _ in range(chunks)]
     lses = [torch.randn(batch, GROUPS, HEADS, length, device=device) for _ in range(chunks)]
     merges = {"foveal": merge, "PyTorch": _unfused, "PyTorch, compiled": _compiled()}

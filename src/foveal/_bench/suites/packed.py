@@ -19,11 +19,13 @@ LENGTHS = uneven_lengths(SHAPE.length, 50, 6000)
 def cases(device: torch.device) -> Iterator[Case]:
     label = f"{len(LENGTHS)} sequences in {SHAPE.label}"
     flops = SHAPE.flops_over(sum(length**2 / 2 for length in LENGTHS))
-    yield Case(label, partial(_entrants, False, device), group="forward", flops=flops)
-    yield Case(label, partial(_entrants, True, device), group="backward", flops=BACKWARD_COST * flops, timing="events")
+    yield Case(label, partial(_implementations, False, device), group="forward", flops=flops)
+    yield Case(
+        label, partial(_implementations, True, device), group="backward", flops=BACKWARD_COST * flops, timing="events"
+    )
 
 
-def _entrants(is_backward: bool, device: torch.device) -> dict[str, Any]:
+def _implementations(is_backward: bool, device: torch.device) -> dict[str, Any]:
     inputs = [tensor[0] for tensor in SHAPE.inputs(device)]
     offsets = torch.tensor([0, *itertools.accumulate(LENGTHS)], dtype=torch.int32, device=device)
     longest = max(LENGTHS)

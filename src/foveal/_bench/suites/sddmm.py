@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...sparse import Pattern, sddmm
-from .. import Case, Entrant, Recorded, close
+from .. import Case, Implementation, Recorded, close
 from ._sddmm_recorded import CASES, KERNELS
 
 
@@ -44,7 +44,7 @@ def peers(*problem: Any) -> dict[str, Any]:
     return {
         "foveal": partial(sddmm, a, b, pattern),
         "dense, gathered": lambda: torch.bmm(a, b.mT).flatten(1).index_select(1, cells),
-        "sampled_addmm": Entrant(sampled_addmm, Tensor.values),
+        "sampled_addmm": Implementation(sampled_addmm, Tensor.values),
     }
 
 
@@ -56,6 +56,6 @@ def strategies(*problem: Any) -> dict[str, Any]:
 def to_coo(length: int, entries: int, device: torch.device) -> dict[str, Any]:
     pattern = Pattern.random(length, entries / length**2, device=device)
     return {
-        "foveal": Entrant(lambda: pattern.to_coo, torch.stack),
+        "foveal": Implementation(lambda: pattern.to_coo, torch.stack),
         "PyTorch": partial(torch._convert_indices_from_csr_to_coo, *pattern.to_csr(), out_int32=True),
     }

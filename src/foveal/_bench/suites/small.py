@@ -7,23 +7,27 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from ..._attention import attention
-from .. import Case, Entrant
-from ..attention import Shape, fa3_output, flash_attention_3, forward_case, usual_entrants
+from .. import Case, Implementation
+from ..attention import Shape, fa3_output, flash_attention_3, forward_case, usual_implementations
 
 SHAPE = Shape(1, 512, 6, 256)
 
 
 def cases(device: torch.device) -> Iterator[Case]:
-    yield forward_case(SHAPE, usual_entrants(device), device, group="graph")
+    yield forward_case(SHAPE, usual_implementations(device), device, group="graph")
     yield Case(SHAPE.label, partial(_bare_calls, device), group="eager", flops=SHAPE.flops, timing="wall")
 
 
-def _bare_calls(device: torch.device) -> dict[str, Entrant]:
+def _bare_calls(device: torch.device) -> dict[str, Implementation]:
     """Each library's own function on its own layout, since an adapter's microseconds would show."""
     inputs = SHAPE.inputs(device)
     q, k, v = (tensor.transpose(1, 2) for tensor in inputs)
     return {
-        "foveal": Entrant(lambda: partial(attention, *inputs)),
-        "PyTorch": Entrant(lambda: partial(scaled_dot_product_attention, q, k, v), lambda out: out.transpose(1, 2)),
-        "FlashAttention-3": Entrant(lambda: partial(flash_attention_3(device).flash_attn_func, *inputs), fa3_output),
+        "foveal": Implementation(lambda: partial(attention, *inputs)),
+        "PyTorch": Implementation(
+            lambda: partial(scaled_dot_product_attention, q, k, v), lambda out: out.transpose(1, 2)
+        ),
+        "FlashAttention-3": Implementation(
+            lambda: partial(flash_attention_3(device).flash_attn_func, *inputs), fa3_output
+        ),
     }

@@ -32,14 +32,14 @@ def cases(device: torch.device) -> Iterator[Case]:
     for (column, work), (batch, heads, length) in itertools.product(enumerate(PASSES), MEGATRON):
         yield Case(
             f"{batch} x {heads} x {length} x {length}",
-            partial(entrants, (batch, heads, length, length), "causal" in work, "backward" in work, device),
+            partial(implementations, (batch, heads, length, length), "causal" in work, "backward" in work, device),
             group=work,
             bytes=PASSES[work] * batch * heads * length**2 * torch.bfloat16.itemsize,
             recorded=[Recorded("Megatron", MEGATRON[batch, heads, length][column])],
         )
 
 
-def entrants(shape: tuple[int, ...], causal: bool, is_backward: bool, device: torch.device) -> dict[str, Any]:
+def implementations(shape: tuple[int, ...], causal: bool, is_backward: bool, device: torch.device) -> dict[str, Any]:
     x = torch.randn(shape, dtype=torch.bfloat16, device=device).div_(SCALE)
     mask = None if causal else torch.rand(shape[0], 1, *shape[2:], device=device) < 0.8
     hidden = torch.ones(shape[2:], dtype=torch.bool, device=device).triu_(1) if mask is None else ~mask

@@ -20,13 +20,13 @@ def cases(device: torch.device) -> Iterator[Case]:
         rows = ELEMENTS // length
         yield Case(
             f"{rows} x {length}",
-            partial(entrants, (rows, length), work == "backward", device),
+            partial(implementations, (rows, length), work == "backward", device),
             group=work,
             bytes=PASSES[work] * rows * length * torch.bfloat16.itemsize,
         )
 
 
-def entrants(shape: tuple[int, int], is_backward: bool, device: torch.device) -> dict[str, Any]:
+def implementations(shape: tuple[int, int], is_backward: bool, device: torch.device) -> dict[str, Any]:
     x = torch.randn(shape, dtype=torch.bfloat16, device=device)
     forwards: dict[str, Any] = {"foveal": softmax, "PyTorch": partial(torch.softmax, dim=-1)}
     if not is_backward:

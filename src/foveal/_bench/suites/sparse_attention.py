@@ -30,14 +30,14 @@ SWEPT = (4, 4096, 8, 64)
 def cases(device: torch.device) -> Iterator[Case]:
     for work in ("forward", "backward"):
         for name, shape, build in PATTERNS:
-            yield Case(f"{name}, {shape}", partial(entrants, shape, build, work, False, device), group=work)
+            yield Case(f"{name}, {shape}", partial(implementations, shape, build, work, False, device), group=work)
         for density in DENSITIES:
             build = partial(Pattern.random, SWEPT[1], density)
-            racing = partial(entrants, SWEPT, build, work, True, device)
-            yield Case(f"density {density:.1%}, {SWEPT}", racing, group=f"{work} by density")
+            swept = partial(implementations, SWEPT, build, work, True, device)
+            yield Case(f"density {density:.1%}, {SWEPT}", swept, group=f"{work} by density")
 
 
-def entrants(shape: Shape, build: Build, work: str, sweeping: bool, device: torch.device) -> dict[str, Any]:
+def implementations(shape: Shape, build: Build, work: str, sweeping: bool, device: torch.device) -> dict[str, Any]:
     pattern = build(device=device)
     *qkv, incoming = (torch.randn(shape, dtype=torch.bfloat16, device=device) for _ in range(4))
     mask = pattern.to_mask()

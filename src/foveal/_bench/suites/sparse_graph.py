@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ... import sparse
 from ...sparse import Pattern
-from .. import REFERENCE, Case, Entrant, backward
+from .. import REFERENCE, Case, Implementation, backward
 
 EDGES_PER_NODE = 10
 HEADS, DIM = 4, 32
@@ -22,7 +22,7 @@ def cases(device: torch.device) -> Iterator[Case]:
             "build, and first forward and backward", partial(first_use, nodes, device), group=group, timing="wall"
         )
         for name in ("attention", "attention backward", "sddmm", "softmax", "spmm"):
-            yield Case(name, partial(entrants, name, nodes, device), group=group, timing="events")
+            yield Case(name, partial(implementations, name, nodes, device), group=group, timing="events")
 
 
 def edges(nodes: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -46,14 +46,14 @@ def first_use(nodes: int, device: torch.device) -> dict[str, Any]:
     return {"foveal": run, REFERENCE: backward(partial(_attention, rows, columns), qkv, incoming)}
 
 
-def entrants(name: str, nodes: int, device: torch.device) -> dict[str, Any]:
+def implementations(name: str, nodes: int, device: torch.device) -> dict[str, Any]:
     pattern = Pattern.from_coo(*edges(nodes, device), nodes)
     rows, columns = (indices.long() for indices in pattern.to_coo())
     *qkv, incoming = _normal(4, (1, nodes, HEADS, DIM), device)
     a, b = (t[0].transpose(0, 1) for t in qkv[:2])
     (values,) = _normal(1, (HEADS, pattern.nnz), device)
     attentions = partial(sparse.attention, pattern=pattern), partial(_attention, rows, columns)
-    calls: dict[str, list[Callable[[], Tensor] | Entrant]] = {
+    calls: dict[str, list[Callable[[], Tensor] | Implementation]] = {
         "attention": [partial(attend, *qkv) for attend in attentions],
         "attention backward": [backward(attend, qkv, incoming) for attend in attentions],
         "sddmm": [partial(sparse.sddmm, a, b, pattern), lambda: (a[:, rows] * b[:, columns]).sum(2)],
