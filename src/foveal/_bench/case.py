@@ -13,7 +13,7 @@ from torch import Tensor
 from .compare import Check, close
 
 Call = Callable[[], Any]
-Timing = Literal["graph", "events", "wall", "once"]
+Timing = Literal["graph", "events", "wall", "host", "once"]
 
 REFERENCE = "reference"
 
@@ -24,7 +24,7 @@ class Unavailable(Exception):
 
 @dataclass(frozen=True)
 class Implementation:
-    prepare: Callable[[], Call]  # does the untimed work, and returns the call to time
+    prepare: Callable[[], Call]  # does the untimed work and returns the call; in a "host" case, for every call
     view: Callable[[Any], Any] = lambda result: result  # untimed: puts a result in the form that the others have
 
 

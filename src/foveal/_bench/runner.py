@@ -1,6 +1,7 @@
 """Run one case: prepare its implementations, check their results, and time those that passed."""
 
 import contextlib
+import functools
 import statistics
 import traceback
 from collections.abc import Iterator, Mapping
@@ -26,7 +27,7 @@ class Settings:
 
 def run_case(suite: str, case: Case, settings: Settings) -> Outcome:
     """Whatever goes wrong is told in the outcome."""
-    method = case.timing if settings.device.type == "cuda" or case.timing == "once" else "wall"
+    method = case.timing if settings.device.type == "cuda" or case.timing in ("host", "once") else "wall"
     outcome = Outcome(suite, case.group, case.label, method, case.flops, case.bytes)
     try:
         with timing.isolated(settings.device):
@@ -57,8 +58,10 @@ class CaseRun:
         self.outcome.entries = {name: Entry() for name in implementations if name != REFERENCE}
         calls = self.checked(implementations)
         if not self.settings.check_only:
-            if self.case.timing != "once":
-                self.time(calls)
+            if self.case.timing == "host":
+                self.time({name: self.host_turn(implementations[name]) for name in calls})
+            elif self.case.timing != "once":
+                self.time(self.batched_turns(calls))
             self.add_recorded()
 
     def checked(self, implementations: Mapping[str, Call | Implementation]) -> dict[str, Call]:
@@ -86,7 +89,11 @@ class CaseRun:
         timing.synchronize(self.settings.device)
         return call, result
 
-    def time(self, calls: Mapping[str, Call]) -> None:
+    def host_turn(self, implementation: Call | Implementation) -> timing.Turn:
+        prepare = implementation.prepare if isinstance(implementation, Implementation) else lambda: implementation
+        return functools.partial(timing.host_turn, prepare, self.settings.device)
+
+    def batched_turns(self, calls: Mapping[str, Call]) -> dict[str, timing.Turn]:
         device, turns = self.settings.device, {}
         for name, call in calls.items():
             with self.blaming(name):
@@ -96,6 +103,9 @@ class CaseRun:
                     trial = timing.trial(call, device)
                 turns[name] = timing.turn_of(call, trial.seconds, self.outcome.timing, device)
                 self.outcome.entries[name].peak_bytes = trial.peak_bytes
+        return turns
+
+    def time(self, turns: Mapping[str, timing.Turn]) -> None:
         for name, times in timing.time_interleaved(turns, self.settings.turns).items():
             entry = self.outcome.entries[name]
             entry.seconds = statistics.median(times)

@@ -25,11 +25,13 @@ WALL_BATCH_SECONDS = 0.02  # a host clock is noisier
 LONG_CALL_SECONDS = 0.05  # such a call needs no batch before it
 MOST_CALLS = 200
 TRIAL_CALLS = 4
+HOST_CALLS = 21  # in a turn: too few to fill the launch queue, so that no call waits for the GPU
 
 METHODS: dict[Timing, str] = {
     "graph": "replayed in a CUDA graph",
     "events": "eager, between CUDA events",
     "wall": "eager, by the host's clock",
+    "host": "eager, the host's time alone",
     "once": "once, by the implementation's own clock",
 }
 
@@ -71,6 +73,19 @@ def turn_of(call: Call, rough_seconds: float, timing: Timing, device: torch.devi
         return taken / calls
 
     return turn
+
+
+def host_turn(prepare: Callable[[], Call], device: torch.device) -> float:
+    """Return the median time until a call returns. Each call is prepared beforehand, and is made only once."""
+    calls = [prepare() for _ in range(HOST_CALLS)]
+    synchronize(device)
+    times = []
+    for call in calls:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    synchronize(device)
+    return statistics.median(times)
 
 
 def time_interleaved(implementations: Mapping[str, Turn], turns: int = TURNS) -> dict[str, list[float]]:

@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="timings of each implementation (default: %(default)s)",
     )
     add("--check-only", action="store_true", help="run each implementation once, and time nothing")
+    add("--load-library", action="append", default=[], metavar="FILE", help="load a peer's PyTorch operators first")
     add("--tracebacks", action="store_true", help="print the traceback of each error")
     files = parser.add_argument_group("files")
     files.add_argument("--json", type=Path, metavar="FILE", help="save the results, after each case")
@@ -76,6 +77,11 @@ def main(args: argparse.Namespace) -> int:
 def _run(args: argparse.Namespace) -> tuple[Report, int]:
     """The results, and the exit status of a run that ended early."""
     device = selection.device(args)
+    for library in args.load_library:
+        try:
+            torch.ops.load_library(library)
+        except OSError as error:
+            raise UsageError(f"cannot load {library}: {error.__cause__ or error}") from error
     for suite in selection.chosen_suites(args, device):
         if device.type not in suite.devices:
             raise UsageError(f"the suite {suite.name} runs on {' or '.join(suite.devices)}, not on {device.type}")

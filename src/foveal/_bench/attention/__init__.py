@@ -1,18 +1,8 @@
 """What the attention suites share: shapes, the peers, and cases made of the two."""
 
 from .cases import BACKWARD_COST, backward_case, both_cases, forward_case, training_case
-from .peers import (
-    Attend,
-    cudnn,
-    efficient,
-    fa3,
-    fa3_output,
-    flash,
-    flash_attention_3,
-    ours,
-    pytorch,
-    usual_implementations,
-)
+from .flash_attention_3 import bare_fa3, fa3, fa3_operators, fa3_output, fa3_with_cache
+from .peers import Attend, cudnn, efficient, flash, ours, pytorch, usual_implementations
 from .shape import DTYPES, TYPICAL, Shape, grid, uneven_lengths
 
 __all__ = [
@@ -22,13 +12,15 @@ __all__ = [
     "Attend",
     "Shape",
     "backward_case",
+    "bare_fa3",
     "both_cases",
     "cudnn",
     "efficient",
     "fa3",
+    "fa3_operators",
     "fa3_output",
+    "fa3_with_cache",
     "flash",
-    "flash_attention_3",
     "forward_case",
     "grid",
     "ours",

@@ -1,11 +1,9 @@
 """foveal and its peers behind one signature: `attend(q, k, v, causal=...)`, in foveal's layout."""
 
 import functools
-import importlib
 import re
 import warnings
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,10 +13,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ..._attention import attention, explain
 from ..case import Unavailable
+from .flash_attention_3 import fa3
 
 Attend = Callable[..., Tensor]
-
-_FORWARD_ONLY_FA3 = "fa3_fwd_interface"
 
 
 def usual_implementations(device: torch.device) -> dict[str, Attend]:
@@ -72,35 +69,3 @@ def _pytorch_on(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, **options:
 cudnn = functools.partial(_pytorch_on, SDPBackend.CUDNN_ATTENTION)
 flash = functools.partial(_pytorch_on, SDPBackend.FLASH_ATTENTION)
 efficient = functools.partial(_pytorch_on, SDPBackend.EFFICIENT_ATTENTION)
-
-
-def fa3(q: Tensor, k: Tensor, v: Tensor, *packing: Any, **options: Any) -> Tensor:
-    """`packing` is the offsets of the queries and of the keys, and then the greatest length of each."""
-    interface = flash_attention_3(q.device)
-    if q.requires_grad and interface.__name__ == _FORWARD_ONLY_FA3:
-        # Its backward pass does not raise: it returns uninitialised memory.
-        raise Unavailable("the fa3-fwd build has no backward pass")
-    function = interface.flash_attn_varlen_func if packing else interface.flash_attn_func
-    return fa3_output(function(q, k, v, *packing, **options))
-
-
-def fa3_output(result: Tensor | tuple[Tensor, ...]) -> Tensor:
-    return result[0] if isinstance(result, tuple) else result  # older builds also return the LSE
-
-
-@functools.cache
-def flash_attention_3(device: torch.device) -> ModuleType:
-    if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] != 9:
-        raise Unavailable("needs a Hopper GPU")
-    reason = "not installed: pip install fa3-fwd"
-    for name in ("flash_attn_interface", _FORWARD_ONLY_FA3):
-        try:
-            interface = importlib.import_module(name)
-        except (ImportError, OSError) as error:
-            if getattr(error, "name", None) != name:
-                reason = f"{name} cannot be imported: {error}"
-            continue
-        # After `foveal.compat.install()`, the first name is foveal itself.
-        if not interface.flash_attn_func.__module__.startswith("foveal"):
-            return interface
-    raise Unavailable(reason)

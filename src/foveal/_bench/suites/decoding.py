@@ -11,7 +11,7 @@ from ..._attention import Paged, attention
 from ..._attention.cache import attention_with_cache
 from ..._runtime import cdiv, device_of
 from .. import Case, rotating
-from ..attention import Shape, cudnn, fa3, flash, flash_attention_3
+from ..attention import Shape, cudnn, fa3, fa3_with_cache, flash
 
 SIZES = [(1, 8192), (1, 131072), (16, 8192), (128, 2048)]  # batch, length
 HEADS, KV_HEADS, DIM = 32, 8, 128
@@ -64,13 +64,8 @@ def _appending(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> Calls:
     angles = torch.randn(length, DIM // 2, dtype=q.dtype, device=q.device)
     cos, sin, lengths = angles.cos(), angles.sin(), _filled(batch, length - 1, q.device)
 
-    def theirs() -> Tensor:
-        return flash_attention_3(q.device).flash_attn_with_kvcache(
-            q, k_cache, v_cache, k, v, rotary_cos=cos, rotary_sin=sin, rotary_interleaved=False, cache_seqlens=lengths
-        )
-
     ours = partial(attention_with_cache, q, k_cache, v_cache, lengths, k=k, v=v, rotary=(cos, sin))
-    return {"foveal": ours, "FlashAttention-3": theirs}
+    return {"foveal": ours, "FlashAttention-3": partial(fa3_with_cache, q, k_cache, v_cache, k, v, lengths, cos, sin)}
 
 
 def _filled(batch: int, length: int, device: torch.device) -> Tensor:

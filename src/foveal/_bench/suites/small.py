@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ..._attention import attention
 from .. import Case, Implementation
-from ..attention import Shape, fa3_output, flash_attention_3, forward_case, usual_implementations
+from ..attention import Shape, bare_fa3, fa3_output, forward_case, usual_implementations
 
 SHAPE = Shape(1, 512, 6, 256)
 
@@ -27,7 +27,5 @@ def _bare_calls(device: torch.device) -> dict[str, Implementation]:
         "PyTorch": Implementation(
             lambda: partial(scaled_dot_product_attention, q, k, v), lambda out: out.transpose(1, 2)
         ),
-        "FlashAttention-3": Implementation(
-            lambda: partial(flash_attention_3(device).flash_attn_func, *inputs), fa3_output
-        ),
+        "FlashAttention-3": Implementation(partial(bare_fa3, *inputs), fa3_output),
     }

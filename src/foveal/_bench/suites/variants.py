@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -62,7 +63,7 @@ def _in_fp8(shape: Shape, device: torch.device) -> dict[str, Call]:
     inputs = [tensor.to(torch.float8_e4m3fn) for tensor in shape.inputs(device)]
     descale = torch.empty(3, shape.batch, shape.heads, device=device).uniform_(0.5, 1.5).unbind()
     wide = [(x.float() * factor[:, None, :, None]).bfloat16() for x, factor in zip(inputs, descale, strict=True)]
-    named = dict(zip(("q_descale", "k_descale", "v_descale"), descale, strict=True))
+    named: dict[str, Any] = dict(zip(("q_descale", "k_descale", "v_descale"), descale, strict=True))
     return {
         "foveal": partial(attention, *inputs, causal=shape.causal, descale=descale),
         "FlashAttention-3": partial(fa3, *inputs, causal=shape.causal, **named),
