@@ -10,7 +10,7 @@ from foveal._runtime import TensorMap
 
 pytest.importorskip("triton")
 
-from foveal._attention.backends.hopper.maps import FAR
+from foveal._attention.backends.gluon.tma import VIRTUAL_ROWS
 from tests.compile.attention import integers, plans_of
 from tests.compile.cards import CARDS, meta
 
@@ -19,7 +19,7 @@ DIMS = (16, 64, 96, 128, 160, 192, 256)
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
 @pytest.mark.parametrize("bias", [None, torch.bfloat16, torch.float32])
-def test_the_rings_fit_in_shared_memory(dtype, bias):
+def test_the_pipelines_fit_in_shared_memory(dtype, bias):
     for dim, v_dim, length in itertools.product(DIMS, DIMS, (128, 1024, 4096)):
         q, v = (meta(4, length, 8, width, dtype=dtype) for width in (dim, v_dim))
         options = {"bias": bias and meta(length, length, dtype=bias), "backward": dtype.itemsize == 2}
@@ -33,18 +33,19 @@ def test_a_tensor_map_finds_each_row(axes):
     layout = foveal.Padded(q_lengths=integers(3))
     (_, plan), *_ = plans_of("hopper", CARDS[90], q, q, q, backward=False, sequences=layout)
     source = plan.launches[-1].arguments["sources"].q
-    (piece,) = source.maps
-    assert isinstance(piece, TensorMap) and piece.buffer.offset == 0
+    (tensor_map,) = source.maps
+    assert isinstance(tensor_map, TensorMap) and tensor_map.buffer.offset == 0
     batch, start, length, row, head = 2, 30, 600, 599, 4
-    corner = FAR.value, batch * source.batch + (start + length) * source.row, head, FAR.value - length + row, 0
-    assert all(0 <= at < size for at, size in zip(corner, piece.shape, strict=True))
-    assert corner[3] + 1 == piece.shape[3]
-    offset = sum(at * stride for at, stride in zip(corner, piece.strides, strict=True)) % 2**64
+    rows = VIRTUAL_ROWS.value
+    coords = rows, batch * source.batch + (start + length) * source.row, head, rows - length + row, 0
+    assert all(0 <= at < size for at, size in zip(coords, tensor_map.shape, strict=True))
+    assert coords[3] + 1 == tensor_map.shape[3]
+    offset = sum(at * stride for at, stride in zip(coords, tensor_map.strides, strict=True)) % 2**64
     assert offset == q[batch, start + row, head].storage_offset()
 
 
-@pytest.mark.parametrize(("sequences", "adds_dq"), [(4, True), (4000, False)])
-def test_many_short_sequences_do_not_pad_a_sum_of_dq(sequences, adds_dq):
+@pytest.mark.parametrize(("sequences", "accumulates_dq"), [(4, True), (4000, False)])
+def test_many_short_sequences_do_not_pad_a_dq_accumulator(sequences, accumulates_dq):
     tokens, layout = meta(16384, 8, 128), foveal.Packed(integers(sequences + 1), max_seqlen_q=8192)
     plan = dict(plans_of("hopper", CARDS[90], tokens, tokens, tokens, sequences=layout))["backward"]
-    assert any(launch.kernel.__name__ == "round_query_gradient" for launch in plan.launches) == adds_dq
+    assert any(launch.kernel.__name__ == "dq_postprocess" for launch in plan.launches) == accumulates_dq

@@ -1,4 +1,4 @@
-"""The portable attention kernels, on every card."""
+"""The `triton` backend's attention kernels, on every card."""
 
 import torch
 

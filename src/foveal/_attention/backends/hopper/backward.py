@@ -1,8 +1,9 @@
-"""The backward kernel. One warp fetches tiles, and each of two consumer warpgroups owns 64 rows.
+"""The backward kernel. One producer warp loads tiles, and each of two consumer warpgroups takes 64 outer rows.
 
-One pair of tensors makes the scores (Q and K) and the other their gradient (dO and V); a block owns one of each pair
-and streams the other. Owning keys it makes dK, dV or both, and can add to dQ as well: see query_gradient.py.
-Owning queries it makes dQ, and then nothing is summed across blocks.
+Q and K make the scores, and dO and V make dP. A thread block keeps an outer tile of one tensor from each pair
+(`outer_qk`, `outer_dov`), and loops over tiles of the other two (`inner_qk`, `inner_dov`). With keys outside it
+computes dK, dV or both, and can accumulate dQ as well: see dq_accum.py. With queries outside it computes dQ, and sums
+nothing across thread blocks.
 """
 
 from triton.experimental import gluon
@@ -11,192 +12,226 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ...._runtime.gluon import warp_specialize
 from ...._runtime.pdl import pdl_wait_and_launch
-from ...kernels.records import Problem, Schedule, Survey, Terms, View
-from ...kernels.scores import factors_of
-from ...kernels.sequence import Sequence, Work, sequence_at
-from ...kernels.terms import first_term, load_terms, terms_start
-from ...kernels.tiles import scaled
-from ...kernels.visibility import tile_at, walk_of
-from . import jobs, outlets, products, query_gradient, rings, turns
-from .backward_step import Job, Step, Streams, Tally, early_terms, finish_dq, owned_positions, release_owned, take_step
-from .maps import Source, fetch_rows
-from .outlets import Place
-from .products import ROWS
-from .rings import Ring
+from ...common import tiles
+from ...common.bwd_preprocess import load_row_stats, row_stats_first_row, row_stats_offset
+from ...common.mask import block_at, get_block_range
+from ...common.records import BlockLists, Params, RowStats, Schedule, View
+from ...common.scores import get_scales
+from ...common.seqlen import SeqlenInfo, get_seqlen_info
+from ...common.tile_scheduler import WorkTile
+from ..gluon.pipeline import Pipeline, consumer_wait, load_stage, tma_pipeline
+from ..gluon.scheduler import find_work, make_work_pipeline, next_index, next_work, publish_work
+from ..gluon.tma import TmaTensor, load_rows
+from . import mma, pingpong
+from .backward_step import (
+    BackwardLoads,
+    BackwardTile,
+    LoopState,
+    Step,
+    backward_step,
+    finish_dq,
+    outer_positions,
+    prefetch_row_stats,
+    release_outer,
+)
+from .dq_accum import make_ds_pipeline
+from .epilogue import OutputRows, allocate_smem_out, store_tile
+from .mma import ROWS
 
 
 @gluon.jit
-def _members(schedule: Schedule, cfg: gl.constexpr) -> gl.tensor:
-    return schedule.fold if cfg.by_keys else 1
+def _heads_per_tile(schedule: Schedule, cfg: gl.constexpr) -> gl.tensor:
+    """Return how many query heads the main loop runs over. Only dK and dV sum over a GQA group."""
+    return schedule.heads_per_block if cfg.kv_outer else 1
 
 
 @gluon.jit
-def _term_corners(maps: gl.tuple, sequence: Sequence, head: gl.tensor, start: gl.tensor, problem: Problem) -> gl.tuple:
-    corners: gl.tuple = ()
+def _row_stats_coords(
+    maps: gl.tuple, seqlen: SeqlenInfo, head: gl.tensor, start: gl.tensor, params: Params
+) -> gl.tuple:
+    """Return the TMA coordinates, in each plane of the row statistics, of the queries from `start`."""
+    coords: gl.tuple = ()
     for plane in gl.static_range(len(maps)):
-        corners += ((plane, sequence.q_batch, head, first_term(sequence, problem) + start),)
-    return corners
+        coords += ((plane, seqlen.q_batch, head, row_stats_first_row(seqlen, params) + start),)
+    return coords
 
 
 @gluon.jit
-def _produce(
-    sources: Streams,
-    pipes: Streams,
-    mailbox: Ring,
+def _producer(
+    sources: BackwardLoads,
+    pipes: BackwardLoads,
+    work_pipeline: Pipeline,
     counter: gl.tensor,
-    problem: Problem,
+    params: Params,
     schedule: Schedule,
-    survey: Survey,
+    block_lists: BlockLists,
     cfg: gl.constexpr,
 ) -> None:
-    count, done = 0, 0
-    work, index = jobs.find(gl.program_id(0), counter, schedule, problem.layout, cfg)
-    jobs.post(mailbox, done, work)
-    while work.tile >= 0:
-        sequence = sequence_at(problem.layout, work.sequence)
-        kv_head = work.head * schedule.fold // problem.group
-        own_head, first = kv_head if cfg.by_keys else work.head, work.tile * cfg.own
-        fetch_rows(pipes.own_qk, done, sources.own_qk, sequence, own_head, first, cfg.by_keys)
-        if cfg.makes_gradient:
-            fetch_rows(pipes.own_ov, done, sources.own_ov, sequence, own_head, first, cfg.by_keys)
-        for member in range(_members(schedule, cfg)):
-            head = work.head * schedule.fold + member
-            walk = walk_of(work, head, sequence, problem, survey, cfg)
-            for step in range(walk.steps):
-                start, other_head = tile_at(walk, step, survey, cfg)[0], head if cfg.by_keys else kv_head
-                if cfg.by_keys:
-                    maps = sources.terms.maps
-                    rings.fetch(pipes.terms, count, maps, _term_corners(maps, sequence, head, start, problem))
-                fetch_rows(pipes.qk, count, sources.qk, sequence, other_head, start, not cfg.by_keys)
-                fetch_rows(pipes.ov, count, sources.ov, sequence, other_head, start, not cfg.by_keys)
+    count, work_count = 0, 0
+    work, index = find_work(gl.program_id(0), counter, schedule, params.seqlens, cfg)
+    publish_work(work_pipeline, work_count, work)
+    while work.block >= 0:
+        seqlen = get_seqlen_info(params.seqlens, work.sequence)
+        kv_head = work.head * schedule.heads_per_block // params.group
+        outer_head, first = kv_head if cfg.kv_outer else work.head, work.block * cfg.tile_outer
+        load_rows(pipes.outer_qk, work_count, sources.outer_qk, seqlen, outer_head, first, cfg.kv_outer)
+        if cfg.computes_dq_or_dk:
+            load_rows(pipes.outer_dov, work_count, sources.outer_dov, seqlen, outer_head, first, cfg.kv_outer)
+        for head_in_group in range(_heads_per_tile(schedule, cfg)):
+            head = work.head * schedule.heads_per_block + head_in_group
+            blocks = get_block_range(work, head, seqlen, params, block_lists, cfg)
+            for step in range(blocks.count):
+                start, inner_head = block_at(blocks, step, block_lists, cfg)[0], head if cfg.kv_outer else kv_head
+                if cfg.kv_outer:
+                    maps = sources.row_stats.maps
+                    load_stage(pipes.row_stats, count, maps, _row_stats_coords(maps, seqlen, head, start, params))
+                load_rows(pipes.inner_qk, count, sources.inner_qk, seqlen, inner_head, start, not cfg.kv_outer)
+                load_rows(pipes.inner_dov, count, sources.inner_dov, seqlen, inner_head, start, not cfg.kv_outer)
                 count += 1
-        done += 1
-        work, index = jobs.find(jobs.following(index, counter), counter, schedule, problem.layout, cfg)
-        jobs.post(mailbox, done, work)
+        work_count += 1
+        work, index = find_work(next_index(index, counter), counter, schedule, params.seqlens, cfg)
+        publish_work(work_pipeline, work_count, work)
 
 
 @gluon.jit
-def _begin(
-    work: Work,
-    done: gl.tensor,
-    pipes: Streams,
-    terms: Terms,
-    anchored: gl.tensor,
-    problem: Problem,
+def _begin_tile(
+    work: WorkTile,
+    work_count: gl.tensor,
+    pipes: BackwardLoads,
+    row_stats: RowStats,
+    needs_max: gl.tensor,
+    params: Params,
     schedule: Schedule,
-    GROUP: gl.constexpr,
+    WG: gl.constexpr,
     cfg: gl.constexpr,
-) -> Job:
-    sequence = sequence_at(problem.layout, work.sequence)
-    own_terms = ()
-    if not cfg.by_keys:
-        own = owned_positions(work, pipes.qk.pieces[0].dtype, GROUP, cfg)
-        own_terms = load_terms(terms, terms_start(terms, work.head, sequence, problem) + own)
-    rings.receive(pipes.own_qk, done)
-    if cfg.makes_gradient:
-        rings.receive(pipes.own_ov, done)
-    factors = factors_of(problem, sequence, work.head * schedule.fold // problem.group)
-    return Job(work, sequence, factors, done, own_terms, gl.load(anchored) != 0)
+) -> BackwardTile:
+    """Work out what the main loop needs of a work tile, and wait for its outer tiles."""
+    seqlen = get_seqlen_info(params.seqlens, work.sequence)
+    outer_stats = ()
+    if not cfg.kv_outer:
+        outer = outer_positions(work, pipes.inner_qk.buffers[0].dtype, WG, cfg)
+        outer_stats = load_row_stats(row_stats, row_stats_offset(row_stats, work.head, seqlen, params) + outer)
+    consumer_wait(pipes.outer_qk, work_count)
+    if cfg.computes_dq_or_dk:
+        consumer_wait(pipes.outer_dov, work_count)
+    scales = get_scales(params, seqlen, work.head * schedule.heads_per_block // params.group)
+    return BackwardTile(work, seqlen, scales, work_count, outer_stats, gl.load(needs_max) != 0)
 
 
 @gluon.jit
-def _all_steps(
+def _mainloop(
     count: gl.tensor,
-    job: Job,
-    pipes: Streams,
-    exchange: Ring,
-    terms: Terms,
-    problem: Problem,
+    tile: BackwardTile,
+    pipes: BackwardLoads,
+    ds_pipeline: Pipeline,
+    row_stats: RowStats,
+    params: Params,
     schedule: Schedule,
-    survey: Survey,
-    GROUP: gl.constexpr,
+    block_lists: BlockLists,
+    WG: gl.constexpr,
     cfg: gl.constexpr,
-) -> Tally:
-    dtype: gl.constexpr = pipes.qk.pieces[0].dtype
-    sums = products.zeros(cfg.widths, dtype) if cfg.makes_gradient else ()
-    v_sums = products.zeros(cfg.v_widths, dtype) if cfg.makes_dv else ()
-    tally, released = Tally(count, sums, v_sums, -1, 0, early_terms(pipes, count, False, cfg)), False
-    for member in range(_members(schedule, cfg)):
-        head = job.work.head * schedule.fold + member
-        walk = walk_of(job.work, head, job.sequence, problem, survey, cfg)
-        first_terms = early_terms(pipes, tally.count, walk.steps > 0, cfg)
-        tally = Tally(tally.count, tally.sums, tally.v_sums, tally.last_head, tally.last_start, first_terms)
-        for index in range(walk.steps):
-            start, partial = tile_at(walk, index, survey, cfg)
-            ends_head = index == walk.steps - 1
-            step = Step(head, start, partial, ends_head, ends_head & (member == _members(schedule, cfg) - 1))
-            tally = take_step(tally, step, job, pipes, exchange, terms, problem, GROUP, cfg)
-        released = walk.steps > 0
-    release_owned(pipes, job, not released, cfg)  # a mask can leave the last head with no step
-    return tally
+) -> LoopState:
+    """Run over every head and inner block of a work tile. The state that is returned holds the accumulators."""
+    dtype: gl.constexpr = pipes.inner_qk.buffers[0].dtype
+    acc = mma.zeros(cfg.head_dim_chunks, dtype) if cfg.computes_dq_or_dk else ()
+    acc_dv = mma.zeros(cfg.v_dim_chunks, dtype) if cfg.computes_dv else ()
+    state, released = LoopState(count, acc, acc_dv, -1, 0, prefetch_row_stats(pipes, count, False, cfg)), False
+    for head_in_group in range(_heads_per_tile(schedule, cfg)):
+        head = tile.work.head * schedule.heads_per_block + head_in_group
+        blocks = get_block_range(tile.work, head, tile.seqlen, params, block_lists, cfg)
+        first_stats = prefetch_row_stats(pipes, state.count, blocks.count > 0, cfg)
+        state = LoopState(state.count, state.acc, state.acc_dv, state.last_head, state.last_start, first_stats)
+        for index in range(blocks.count):
+            start, needs_mask = block_at(blocks, index, block_lists, cfg)
+            ends_head = index == blocks.count - 1
+            step = Step(
+                head, start, needs_mask, ends_head, ends_head & (head_in_group == _heads_per_tile(schedule, cfg) - 1)
+            )
+            state = backward_step(state, step, tile, pipes, ds_pipeline, row_stats, params, WG, cfg)
+        released = blocks.count > 0
+    release_outer(pipes, tile, not released, cfg)  # A mask can leave the last head without a step.
+    return state
 
 
 @gluon.jit
-def _consume(
-    pipes: Streams,
-    mailbox: Ring,
-    exchange: Ring,
-    terms: Terms,
-    anchored: gl.tensor,
-    gradient: Source | View,
-    dv: Source | View,
-    boxes: gl.tuple,
-    problem: Problem,
+def _consumer(
+    pipes: BackwardLoads,
+    work_pipeline: Pipeline,
+    ds_pipeline: Pipeline,
+    row_stats: RowStats,
+    needs_max: gl.tensor,
+    dq_or_dk: TmaTensor | View,
+    dv: TmaTensor | View,
+    smem_out: gl.tuple,
+    params: Params,
     schedule: Schedule,
-    survey: Survey,
+    block_lists: BlockLists,
     cfg: gl.constexpr,
-    GROUP: gl.constexpr,
+    WG: gl.constexpr,
 ) -> None:
-    if cfg.adds_dq:
-        turns.begin(GROUP)
-    count, done = 0, 0
-    work = jobs.take(mailbox, done)
-    while work.tile >= 0:
-        job = _begin(work, done, pipes, terms, anchored, problem, schedule, GROUP, cfg)
-        tally = _all_steps(count, job, pipes, exchange, terms, problem, schedule, survey, GROUP, cfg)
-        if cfg.adds_dq:
-            finish_dq(tally, job, pipes, exchange, terms, problem, GROUP, cfg)
-        place = Place(job.sequence, work.head, work.tile * cfg.own + GROUP * ROWS)
-        if cfg.makes_dv:
-            outlets.deliver(scaled(tally.v_sums, job.factors.out), dv, boxes, place, cfg.v_dim, GROUP, cfg)
-        if cfg.makes_gradient:
-            outlets.deliver(scaled(tally.sums, problem.scoring.scale), gradient, boxes, place, cfg.dim, GROUP, cfg)
-        count, done = tally.count, done + 1
-        work = jobs.take(mailbox, done)
-    if cfg.adds_dq:
-        turns.end(GROUP)
+    if cfg.accumulates_dq:
+        pingpong.begin(WG)
+    count, work_count = 0, 0
+    work = next_work(work_pipeline, work_count)
+    while work.block >= 0:
+        tile = _begin_tile(work, work_count, pipes, row_stats, needs_max, params, schedule, WG, cfg)
+        state = _mainloop(count, tile, pipes, ds_pipeline, row_stats, params, schedule, block_lists, WG, cfg)
+        if cfg.accumulates_dq:
+            finish_dq(state, tile, pipes, ds_pipeline, row_stats, params, WG, cfg)
+        rows_out = OutputRows(tile.seqlen, work.head, work.block * cfg.tile_outer + WG * ROWS)
+        if cfg.computes_dv:
+            store_tile(tiles.scaled(state.acc_dv, tile.scales.out), dv, smem_out, rows_out, cfg.v_dim, WG, cfg)
+        if cfg.computes_dq_or_dk:
+            store_tile(tiles.scaled(state.acc, params.score.scale), dq_or_dk, smem_out, rows_out, cfg.dim, WG, cfg)
+        count, work_count = state.count, work_count + 1
+        work = next_work(work_pipeline, work_count)
+    if cfg.accumulates_dq:
+        pingpong.end(WG)
     tma.store_wait(0)
 
 
 @gluon.jit
 def hopper_backward(
-    sources: Streams,
-    terms: Terms,
-    anchored: gl.tensor,
-    gradient: Source | View,
-    dv: Source | View,
+    sources: BackwardLoads,
+    row_stats: RowStats,
+    needs_max: gl.tensor,
+    dq_or_dk: TmaTensor | View,
+    dv: TmaTensor | View,
     counter: gl.tensor,
-    problem: Problem,
+    params: Params,
     schedule: Schedule,
-    survey: Survey,
+    block_lists: BlockLists,
     cfg: gl.constexpr,
 ) -> None:
-    """`gradient` is dQ or dK."""
-    pipes = Streams(
-        rings.for_maps(sources.own_qk.maps, cfg.slots[0], cfg.groups),
-        rings.for_maps(sources.own_ov.maps, cfg.slots[1], cfg.groups) if cfg.makes_gradient else (),
-        rings.for_maps(sources.qk.maps, cfg.slots[2], cfg.groups),
-        rings.for_maps(sources.ov.maps, cfg.slots[3], cfg.groups),
-        rings.for_maps(sources.terms.maps, cfg.slots[4], cfg.groups) if cfg.by_keys else (),
+    """`cfg` says which of `dq_or_dk` and `dv` this launch writes."""
+    pipes = BackwardLoads(
+        tma_pipeline(sources.outer_qk.maps, cfg.stages[0], cfg.warpgroups),
+        tma_pipeline(sources.outer_dov.maps, cfg.stages[1], cfg.warpgroups) if cfg.computes_dq_or_dk else (),
+        tma_pipeline(sources.inner_qk.maps, cfg.stages[2], cfg.warpgroups),
+        tma_pipeline(sources.inner_dov.maps, cfg.stages[3], cfg.warpgroups),
+        tma_pipeline(sources.row_stats.maps, cfg.stages[4], cfg.warpgroups) if cfg.kv_outer else (),
     )
-    exchange = query_gradient.exchange_for(sources.qk.maps[0].dtype, cfg) if cfg.adds_dq else ()
-    boxes, mailbox = outlets.boxes_for(gradient, cfg), jobs.mailbox(cfg.groups)
+    ds_pipeline = make_ds_pipeline(sources.inner_qk.maps[0].dtype, cfg) if cfg.accumulates_dq else ()
+    smem_out, work_pipeline = allocate_smem_out(dq_or_dk, cfg), make_work_pipeline(cfg.warpgroups)
     fence_async_shared()
     pdl_wait_and_launch()
     warp_specialize(
-        _produce,
-        (sources, pipes, mailbox, counter, problem, schedule, survey, cfg),
-        _consume,
-        (pipes, mailbox, exchange, terms, anchored, gradient, dv, boxes, problem, schedule, survey, cfg),
-        cfg.groups,
+        _producer,
+        (sources, pipes, work_pipeline, counter, params, schedule, block_lists, cfg),
+        _consumer,
+        (
+            pipes,
+            work_pipeline,
+            ds_pipeline,
+            row_stats,
+            needs_max,
+            dq_or_dk,
+            dv,
+            smem_out,
+            params,
+            schedule,
+            block_lists,
+            cfg,
+        ),
+        cfg.warpgroups,
     )

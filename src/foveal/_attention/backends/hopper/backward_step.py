@@ -1,4 +1,4 @@
-"""One step of the backward kernel: a warpgroup's owned rows meet a streamed tile."""
+"""One step of the backward main loop: a warpgroup's 64 outer rows meet one inner tile."""
 
 from typing import NamedTuple
 
@@ -7,249 +7,292 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
 from ...._runtime.gluon import warpgroup_barrier
-from ...kernels.records import Problem, Terms
-from ...kernels.scores import Factors, biased, capped, dropped, recomputed, through_cap, through_softmax
-from ...kernels.sequence import Sequence, Work
-from ...kernels.visibility import Positions, hide
-from . import products, query_gradient, rings, turns
-from .products import ROWS
-from .rings import Ring
+from ...common.mask import Positions, apply_mask
+from ...common.records import Params, RowStats
+from ...common.scores import (
+    Scales,
+    apply_bias,
+    apply_dropout,
+    apply_softcap,
+    recompute_p,
+    softcap_backward,
+    softmax_backward,
+)
+from ...common.seqlen import SeqlenInfo
+from ...common.tile_scheduler import WorkTile
+from ..gluon.pipeline import Pipeline, consumer_release, consumer_wait, producer_commit, stage_buffers
+from . import mma, pingpong
+from .dq_accum import accumulate_dq_half, issue_dq_half, store_ds
+from .mma import ROWS
 
-ANCHOR, SHIFT, DELTA, WORDS = map(gl.constexpr, range(4))
+ROW_MAX, LSE_LOG2, DELTA, DROPOUT_WORDS = map(gl.constexpr, range(4))
 
 
-class Streams(NamedTuple):
-    """Sources, or the rings that they fill. Those that a launch does not need are empty."""
+class BackwardLoads(NamedTuple):
+    """The TmaTensors that the producer loads, or the pipelines that it fills. Those that a launch omits are empty."""
 
-    own_qk: gl.tuple
-    own_ov: gl.tuple
-    qk: gl.tuple
-    ov: gl.tuple
-    terms: gl.tuple
+    outer_qk: gl.tuple
+    outer_dov: gl.tuple
+    inner_qk: gl.tuple
+    inner_dov: gl.tuple
+    row_stats: gl.tuple
 
 
-class Job(NamedTuple):
-    work: Work
-    sequence: Sequence
-    factors: Factors
-    own_count: gl.tensor  # where its tiles are in their rings
-    terms: gl.tuple  # of the owned rows, if they are queries
-    anchored: gl.tensor  # whether any anchor is not zero, where they are zero as a rule
+class BackwardTile(NamedTuple):
+    """What a consumer knows of its work tile."""
+
+    work: WorkTile
+    seqlen: SeqlenInfo
+    scales: Scales
+    work_count: gl.tensor  # work tiles done so far, which is the count of the outer pipelines
+    row_stats: gl.tuple  # those of the outer rows if they are queries, and otherwise empty
+    needs_max: gl.tensor  # whether any row_max is not zero: see bwd_preprocess.py
 
 
 class Step(NamedTuple):
+    """One inner block. All fields are scalars."""
+
     head: gl.tensor
     start: gl.tensor
-    partial: gl.tensor
+    needs_mask: gl.tensor
     ends_head: gl.tensor
-    ends_job: gl.tensor
+    ends_tile: gl.tensor
 
 
-class Tally(NamedTuple):
+class LoopState(NamedTuple):
     """What a consumer carries from step to step."""
 
-    count: gl.tensor  # of the steps taken, in all jobs
-    sums: gl.tuple  # of dQ or dK
-    v_sums: gl.tuple
-    last_head: gl.tensor  # of the last step, or negative before a job's first
+    count: gl.tensor  # steps taken in all work tiles, which is the count of the inner pipelines
+    acc: gl.tuple  # dQ or dK
+    acc_dv: gl.tuple
+    last_head: gl.tensor  # the previous step's head, or negative before a tile's first step
     last_start: gl.tensor
-    early_terms: gl.tuple  # of the next step, from its shift on
+    prefetched_stats: gl.tuple  # the next step's lse_log2 and delta, as far as they are prefetched
 
 
 @gluon.jit
-def owned_positions(work: Work, dtype: gl.constexpr, GROUP: gl.constexpr, cfg: gl.constexpr) -> gl.tensor:
-    return products.rows_from(work.tile * cfg.own + GROUP * ROWS, products.sum_layout(cfg.step, dtype))[:, None]
+def outer_positions(work: WorkTile, dtype: gl.constexpr, WG: gl.constexpr, cfg: gl.constexpr) -> gl.tensor:
+    """Return the (64, 1) positions in the sequence of this warpgroup's outer rows."""
+    return mma.row_indices(work.block * cfg.tile_outer + WG * ROWS, mma.acc_layout(cfg.tile_inner, dtype))[:, None]
 
 
 @gluon.jit
-def _own_rows(ring: Ring, job: Job, GROUP: gl.constexpr) -> gl.tuple:
-    return [piece.slice(GROUP * ROWS, ROWS) for piece in rings.tile(ring, job.own_count)]
+def _outer_rows(pipe: Pipeline, tile: BackwardTile, WG: gl.constexpr) -> gl.tuple:
+    return [chunk.slice(WG * ROWS, ROWS) for chunk in stage_buffers(pipe, tile.work_count)]
 
 
 @gluon.jit
-def _staged(pipes: Streams, count: gl.tensor, PLANE: gl.constexpr, cfg: gl.constexpr) -> gl.tensor:
-    layout: gl.constexpr = gl.SliceLayout(0, products.sum_layout(cfg.step, pipes.qk.pieces[0].dtype))
-    return rings.tile(pipes.terms, count)[PLANE].load(layout)[None, :]
+def _load_stat(pipes: BackwardLoads, count: gl.tensor, PLANE: gl.constexpr, cfg: gl.constexpr) -> gl.tensor:
+    """Load one plane of a step's row statistics from shared memory, as (1, N)."""
+    layout: gl.constexpr = gl.SliceLayout(0, mma.acc_layout(cfg.tile_inner, pipes.inner_qk.buffers[0].dtype))
+    return stage_buffers(pipes.row_stats, count)[PLANE].load(layout)[None, :]
 
 
 @gluon.jit
-def early_terms(pipes: Streams, count: gl.tensor, when: gl.tensor, cfg: gl.constexpr) -> gl.tuple:
-    """Products of two tiles in shared memory leave it no time for loads, so these are read during the other kind."""
-    terms: gl.tuple = ()
-    if cfg.early_terms > 0:
-        rings.receive(pipes.terms, count, when)
-        for i in gl.static_range(cfg.early_terms):
-            terms += (_staged(pipes, count, SHIFT + i, cfg),)
-    return terms
+def prefetch_row_stats(pipes: BackwardLoads, count: gl.tensor, when: gl.tensor, cfg: gl.constexpr) -> gl.tuple:
+    """Load the first `cfg.prefetched_stats` of a step's lse_log2 and delta, each (1, N), ahead of that step.
+
+    The MMAs for S and dP take all of shared memory's bandwidth, so these loads overlap those for dK and dV instead.
+    """
+    row_stats: gl.tuple = ()
+    if cfg.prefetched_stats > 0:
+        consumer_wait(pipes.row_stats, count, when)
+        for i in gl.static_range(cfg.prefetched_stats):
+            row_stats += (_load_stat(pipes, count, LSE_LOG2 + i, cfg),)
+    return row_stats
 
 
 @gluon.jit
-def _term(tally: Tally, job: Job, pipes: Streams, WHICH: gl.constexpr, cfg: gl.constexpr) -> gl.tensor:
-    if not cfg.by_keys:
-        return job.terms[WHICH]
-    elif WHICH != ANCHOR and cfg.early_terms > WHICH - SHIFT:
-        return tally.early_terms[WHICH - SHIFT]
+def _row_stat(
+    state: LoopState, tile: BackwardTile, pipes: BackwardLoads, PLANE: gl.constexpr, cfg: gl.constexpr
+) -> gl.tensor:
+    """Return one statistic of the step's queries, as (1, N) if they are the inner rows, or else (64, 1)."""
+    if not cfg.kv_outer:
+        return tile.row_stats[PLANE]
+    elif PLANE != ROW_MAX and cfg.prefetched_stats > PLANE - LSE_LOG2:
+        return state.prefetched_stats[PLANE - LSE_LOG2]
     else:
-        return _staged(pipes, tally.count, WHICH, cfg)
+        return _load_stat(pipes, state.count, PLANE, cfg)
 
 
 @gluon.jit
 def _probabilities(
     tanh: gl.tensor,
-    at: Positions,
-    partial: gl.tensor,
-    tally: Tally,
-    job: Job,
-    pipes: Streams,
-    problem: Problem,
+    pos: Positions,
+    needs_mask: gl.tensor,
+    state: LoopState,
+    tile: BackwardTile,
+    pipes: BackwardLoads,
+    params: Params,
     cfg: gl.constexpr,
 ) -> gl.tensor:
-    scores = biased(tanh, None, at, job.sequence, job.factors, problem)
-    if partial | job.anchored:  # so that the usual step has one branch
-        scores = hide(scores, at, job.sequence, problem, cfg)
-        if cfg.fused_exp and job.anchored:
-            scores -= _term(tally, job, pipes, ANCHOR, cfg)
+    """Recompute the (64, N) P from the result of `apply_softcap`."""
+    scores = apply_bias(tanh, None, pos, tile.seqlen, tile.scales, params)
+    if needs_mask | tile.needs_max:  # Both rare cases share one branch.
+        scores = apply_mask(scores, pos, tile.seqlen, params, cfg)
+        if cfg.fused_exp and tile.needs_max:
+            scores -= _row_stat(state, tile, pipes, ROW_MAX, cfg)
     if not cfg.fused_exp:
-        scores -= _term(tally, job, pipes, ANCHOR, cfg)
-    return recomputed(scores, _term(tally, job, pipes, SHIFT, cfg), job.factors, cfg)
+        scores -= _row_stat(state, tile, pipes, ROW_MAX, cfg)
+    return recompute_p(scores, _row_stat(state, tile, pipes, LSE_LOG2, cfg), tile.scales, cfg)
 
 
 @gluon.jit
-def _dropped(
-    p: gl.tensor, at: Positions, count: gl.tensor, job: Job, pipes: Streams, problem: Problem, cfg: gl.constexpr
+def _apply_dropout(
+    p: gl.tensor,
+    pos: Positions,
+    count: gl.tensor,
+    tile: BackwardTile,
+    pipes: BackwardLoads,
+    params: Params,
+    cfg: gl.constexpr,
 ) -> gl.tensor:
     words: gl.tuple = ()
-    if cfg.by_keys and problem.dropout is not None:
+    if cfg.kv_outer and params.dropout is not None:
         for i in gl.static_range(2):
-            words += (_staged(pipes, count, WORDS + i, cfg).to(gl.int32, bitcast=True),)
-    return dropped(p, words, at, job.sequence, problem, cfg)
+            words += (_load_stat(pipes, count, DROPOUT_WORDS + i, cfg).to(gl.int32, bitcast=True),)
+    return apply_dropout(p, words, pos, tile.seqlen, params, cfg)
 
 
 @gluon.jit
 def _issue_dq(
-    tally: Tally, job: Job, pipes: Streams, exchange: Ring, GROUP: gl.constexpr, cfg: gl.constexpr
+    state: LoopState,
+    tile: BackwardTile,
+    pipes: BackwardLoads,
+    ds_pipeline: Pipeline,
+    WG: gl.constexpr,
+    cfg: gl.constexpr,
 ) -> gl.tensor:
-    """For the step before. If the job has had none, the product is of whatever is there, and is not used."""
-    keys = rings.tile(pipes.own_qk, job.own_count)
-    return query_gradient.issue_half(exchange, tally.count - 1, tally.last_head >= 0, keys, GROUP, cfg)
+    """Issue dQ for the previous step. Before a tile's first step the MMA reads stale data, and its result is unused."""
+    keys = stage_buffers(pipes.outer_qk, tile.work_count)
+    return issue_dq_half(ds_pipeline, state.count - 1, state.last_head >= 0, keys, WG, cfg)
 
 
 @gluon.jit
-def _add_to_dq(
-    half: gl.tensor, tally: Tally, job: Job, terms: Terms, problem: Problem, GROUP: gl.constexpr, cfg: gl.constexpr
+def _accumulate_dq(
+    dq_half: gl.tensor,
+    state: LoopState,
+    tile: BackwardTile,
+    row_stats: RowStats,
+    params: Params,
+    WG: gl.constexpr,
+    cfg: gl.constexpr,
 ) -> None:
-    if tally.last_head >= 0:
-        query_gradient.add_half(half, terms, tally.last_head, tally.last_start, job.sequence, problem, GROUP, cfg)
+    if state.last_head >= 0:
+        accumulate_dq_half(dq_half, row_stats, state.last_head, state.last_start, tile.seqlen, params, WG, cfg)
 
 
 @gluon.jit
-def release_owned(pipes: Streams, job: Job, when: gl.tensor, cfg: gl.constexpr) -> None:
-    if not cfg.adds_dq:
-        rings.release(pipes.own_qk, job.own_count, when)
-    if cfg.makes_gradient:
-        rings.release(pipes.own_ov, job.own_count, when)
+def release_outer(pipes: BackwardLoads, tile: BackwardTile, when: gl.tensor, cfg: gl.constexpr) -> None:
+    """Release the outer tiles' stages, except K's where `finish_dq` still needs it."""
+    if not cfg.accumulates_dq:
+        consumer_release(pipes.outer_qk, tile.work_count, when)
+    if cfg.computes_dq_or_dk:
+        consumer_release(pipes.outer_dov, tile.work_count, when)
 
 
 @gluon.jit
-def _through_scores(
-    tally: Tally,
+def _p_and_ds(
+    state: LoopState,
     step: Step,
-    qk: gl.tuple,
-    job: Job,
-    pipes: Streams,
-    problem: Problem,
-    GROUP: gl.constexpr,
+    inner_qk: gl.tuple,
+    tile: BackwardTile,
+    pipes: BackwardLoads,
+    params: Params,
+    WG: gl.constexpr,
     cfg: gl.constexpr,
 ) -> gl.tuple:
-    """The weights that met V, the scores' gradient, and the streamed tile of dO or V."""
-    dtype: gl.constexpr = qk[0].dtype
-    pending_dots = products.issue_dots(_own_rows(pipes.own_qk, job, GROUP), qk)
-    ov = rings.receive(pipes.ov, tally.count)
-    if cfg.makes_gradient:
-        pending_dp = products.issue_dots(_own_rows(pipes.own_ov, job, GROUP), ov)
-    if cfg.by_keys and cfg.early_terms == 0:
-        rings.receive(pipes.terms, tally.count)
-    dots = warpgroup_mma_wait(1 if cfg.makes_gradient else 0, deps=[pending_dots])
+    """Return P after dropout, dS as an MMA operand, both (64, N), and the inner tile of dO or V."""
+    dtype: gl.constexpr = inner_qk[0].dtype
+    pending_s = mma.issue_ss(_outer_rows(pipes.outer_qk, tile, WG), inner_qk)
+    inner_dov = consumer_wait(pipes.inner_dov, state.count)
+    if cfg.computes_dq_or_dk:
+        pending_dp = mma.issue_ss(_outer_rows(pipes.outer_dov, tile, WG), inner_dov)
+    if cfg.kv_outer and cfg.prefetched_stats == 0:
+        consumer_wait(pipes.row_stats, state.count)
+    acc_s = warpgroup_mma_wait(1 if cfg.computes_dq_or_dk else 0, deps=[pending_s])
 
-    own = owned_positions(job.work, dtype, GROUP, cfg)
-    other = products.columns_from(step.start, dots)[None, :]
-    at = Positions(other if cfg.by_keys else own, own if cfg.by_keys else other, step.head)
-    tanh = capped(dots, job.factors, problem, cfg)
-    p = _probabilities(tanh, at, step.partial, tally, job, pipes, problem, cfg)
-    if cfg.makes_gradient:
+    outer = outer_positions(tile.work, dtype, WG, cfg)
+    inner = mma.column_indices(step.start, acc_s)[None, :]
+    pos = Positions(inner if cfg.kv_outer else outer, outer if cfg.kv_outer else inner, step.head)
+    tanh = apply_softcap(acc_s, tile.scales, params, cfg)
+    p = _probabilities(tanh, pos, step.needs_mask, state, tile, pipes, params, cfg)
+    if cfg.computes_dq_or_dk:
         dp = warpgroup_mma_wait(0, deps=[pending_dp])
-    weights, ds = _dropped(p, at, tally.count, job, pipes, problem, cfg), ()  # before the wait, its words would spill
-    if cfg.makes_gradient:
-        ds = through_softmax(p, weights, dp, _term(tally, job, pipes, DELTA, cfg), problem)
-        ds = products.as_weights(through_cap(ds, tanh, problem), cfg.widths[0], dtype)
-    return weights, ds, ov
+    # Dropout comes after the wait for dP, or its keys would spill.
+    p_dropped, ds = _apply_dropout(p, pos, state.count, tile, pipes, params, cfg), ()
+    if cfg.computes_dq_or_dk:
+        ds = softmax_backward(p, p_dropped, dp, _row_stat(state, tile, pipes, DELTA, cfg), params)
+        ds = mma.acc_to_operand(softcap_backward(ds, tanh, params), cfg.head_dim_chunks[0], dtype)
+    return p_dropped, ds, inner_dov
 
 
 @gluon.jit
-def take_step(
-    tally: Tally,
+def backward_step(
+    state: LoopState,
     step: Step,
-    job: Job,
-    pipes: Streams,
-    exchange: Ring,
-    terms: Terms,
-    problem: Problem,
-    GROUP: gl.constexpr,
+    tile: BackwardTile,
+    pipes: BackwardLoads,
+    ds_pipeline: Pipeline,
+    row_stats: RowStats,
+    params: Params,
+    WG: gl.constexpr,
     cfg: gl.constexpr,
-) -> Tally:
-    count, sums, v_sums = tally.count, tally.sums, tally.v_sums
-    qk = rings.receive(pipes.qk, count)
-    if cfg.adds_dq:
-        turns.take(GROUP)
-    weights, ds, ov = _through_scores(tally, step, qk, job, pipes, problem, GROUP, cfg)
-    if cfg.adds_dq:
-        turns.pass_on(GROUP)
-    release_owned(pipes, job, step.ends_job, cfg)
-    if cfg.makes_dv:
-        weights = products.as_weights(weights, cfg.v_widths[0], qk[0].dtype)
+) -> LoopState:
+    """Accumulate one inner block into dQ or dK and into dV, and add the previous block's dQ if that is fused."""
+    count, acc, acc_dv = state.count, state.acc, state.acc_dv
+    inner_qk = consumer_wait(pipes.inner_qk, count)
+    if cfg.accumulates_dq:
+        pingpong.sync(WG)
+    p_dropped, ds, inner_dov = _p_and_ds(state, step, inner_qk, tile, pipes, params, WG, cfg)
+    if cfg.accumulates_dq:
+        pingpong.arrive(WG)
+    release_outer(pipes, tile, step.ends_tile, cfg)
+    if cfg.computes_dv:
+        p_dropped = mma.acc_to_operand(p_dropped, cfg.v_dim_chunks[0], inner_qk[0].dtype)
     else:
-        rings.release(pipes.ov, count)
+        consumer_release(pipes.inner_dov, count)
 
-    if cfg.adds_dq:
-        pending_dq = _issue_dq(tally, job, pipes, exchange, GROUP, cfg)
-    if cfg.makes_dv:
-        pending_v_sums = products.issue_sums(v_sums, weights, ov)
-    if cfg.makes_gradient:
-        pending_sums = products.issue_sums(sums, ds, qk)
-    if cfg.adds_dq:
-        query_gradient.leave_ds(exchange, count, ds, GROUP)
-        half = warpgroup_mma_wait(len(sums) + len(v_sums), deps=[pending_dq])
-        fence_async_shared()  # before the additions, or it would wait for them
-        _add_to_dq(half, tally, job, terms, problem, GROUP, cfg)
+    if cfg.accumulates_dq:
+        pending_dq = _issue_dq(state, tile, pipes, ds_pipeline, WG, cfg)
+    if cfg.computes_dv:
+        pending_dv = mma.issue_rs(acc_dv, p_dropped, inner_dov)
+    if cfg.computes_dq_or_dk:
+        pending_acc = mma.issue_rs(acc, ds, inner_qk)
+    if cfg.accumulates_dq:
+        store_ds(ds_pipeline, count, ds, WG)
+        dq_half = warpgroup_mma_wait(len(acc) + len(acc_dv), deps=[pending_dq])
+        fence_async_shared()  # After the atomics, the fence would wait for them.
+        _accumulate_dq(dq_half, state, tile, row_stats, params, WG, cfg)
         warpgroup_barrier()
-        rings.publish(exchange, count)
-    next_terms = early_terms(pipes, count + 1, not step.ends_head, cfg)
+        producer_commit(ds_pipeline, count)
+    next_stats = prefetch_row_stats(pipes, count + 1, not step.ends_head, cfg)
 
-    if cfg.by_keys:
-        if cfg.early_terms > 0 or not cfg.adds_dq:
+    if cfg.kv_outer:
+        if cfg.prefetched_stats > 0 or not cfg.accumulates_dq:
             warpgroup_barrier()
-        rings.release(pipes.terms, count)
-    if cfg.makes_dv:
-        v_sums = products.finished(pending_v_sums, len(sums))
-        rings.release(pipes.ov, count)
-    if cfg.makes_gradient:
-        sums = products.finished(pending_sums)
-    rings.release(pipes.qk, count)
-    return Tally(count + 1, sums, v_sums, step.head, step.start, next_terms)
+        consumer_release(pipes.row_stats, count)
+    if cfg.computes_dv:
+        acc_dv = mma.wait(pending_dv, len(acc))
+        consumer_release(pipes.inner_dov, count)
+    if cfg.computes_dq_or_dk:
+        acc = mma.wait(pending_acc)
+    consumer_release(pipes.inner_qk, count)
+    return LoopState(count + 1, acc, acc_dv, step.head, step.start, next_stats)
 
 
 @gluon.jit
 def finish_dq(
-    tally: Tally,
-    job: Job,
-    pipes: Streams,
-    exchange: Ring,
-    terms: Terms,
-    problem: Problem,
-    GROUP: gl.constexpr,
+    state: LoopState,
+    tile: BackwardTile,
+    pipes: BackwardLoads,
+    ds_pipeline: Pipeline,
+    row_stats: RowStats,
+    params: Params,
+    WG: gl.constexpr,
     cfg: gl.constexpr,
 ) -> None:
-    """That of a job's last step. Only then are its keys free."""
-    half = warpgroup_mma_wait(0, deps=[_issue_dq(tally, job, pipes, exchange, GROUP, cfg)])
-    rings.release(pipes.own_qk, job.own_count)
-    _add_to_dq(half, tally, job, terms, problem, GROUP, cfg)
+    """Accumulate dQ for the tile's last step, then release the K stage."""
+    dq_half = warpgroup_mma_wait(0, deps=[_issue_dq(state, tile, pipes, ds_pipeline, WG, cfg)])
+    consumer_release(pipes.outer_qk, tile.work_count)
+    _accumulate_dq(dq_half, state, tile, row_stats, params, WG, cfg)

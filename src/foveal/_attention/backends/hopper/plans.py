@@ -4,59 +4,73 @@ from typing import Any
 
 from ...._runtime import Buffer, Device, Plan
 from ...._runtime.gluon import REGISTERS
-from ...kernels import describe
-from ...kernels.bias_gradient import plan_bias_gradient
-from ...kernels.outside import plan_clearing
-from ...kernels.records import Config, Problem, Terms
-from ...kernels.survey import plan_survey
-from ...kernels.terms import plan_terms
+from ...common.bias_grad import plan_bias_grad
+from ...common.block_lists import plan_block_lists
+from ...common.bwd_preprocess import plan_bwd_preprocess
+from ...common.fill_padding import plan_fill_padding
+from ...common.params import allocate_dk_dv, allocate_result, make_config, make_params
+from ...common.records import Config, Params, RowStats
+from ...common.tile_scheduler import dkv_heads_per_block, swizzled_schedule
 from ...problem import FP8, UNBOUNDED, Gradients, Incoming, Operands, Options, Result
-from . import backward as backward_kernel
-from . import forward as forward_kernel
-from . import query_gradient, tuning
-from .jobs import plan_counters
-from .maps import by_sequence, whole
-from .outlets import box_bytes, outlet_of
+from ..gluon.kv_loader import kv_stage_bytes, make_kv_loader
+from ..gluon.scheduler import plan_counters
+from ..gluon.tma import dense_tma_tensor, sequence_tma_tensor, stage_bytes
+from . import tuning
+from .backward import hopper_backward
+from .backward_step import BackwardLoads
+from .dq_accum import ds_pipeline_bytes, plan_dq_postprocess
+from .epilogue import output_tensor, smem_out_bytes
+from .forward import ForwardLoads, hopper_forward
+from .mma import ROWS
 from .support import is_mappable
-from .transpose import plan_transpose
-from .tuning import Pipeline
+from .transpose_v import plan_transpose_v
+from .tuning import HopperConfig
 
 
 def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, tf32: bool) -> Result:
-    problem, base = describe.problem_of(operands, options), describe.config_of(operands, options, plan.device, 64)
-    result, outputs = describe.allocate_result(plan, operands, keep_stats)
-    plan_clearing(plan, problem, result.out, outputs=outputs)
-    cfg = tuning.forward_pipeline(base, operands, options, plan.device, _can_stage_bias(operands))
-    sources = _forward_sources(plan, operands, problem, base, cfg)
-    cfg = _forward_fitted(cfg, sources, plan.device)
-    out = outlet_of(result.out, cfg.v_widths, cfg.boxed)
-    _launch(plan, forward_kernel.hopper_forward, (sources, out, outputs), operands, options, problem, cfg)
+    params, base = make_params(operands, options), make_config(operands, options, plan.device, min_chunk=64)
+    result, row_outputs = allocate_result(plan, operands, keep_stats)
+    plan_fill_padding(plan, params, result.out, row_outputs=row_outputs)
+    cfg = tuning.forward_config(base, operands, options, plan.device, _can_stage_bias(operands))
+    sources = _forward_sources(plan, operands, params, base, cfg)
+    cfg = _fit_forward(cfg, sources, plan.device)
+    out = output_tensor(result.out, cfg.v_dim_chunks, cfg.use_tma_store)
+    _launch(plan, hopper_forward, (sources, out, row_outputs), operands, options, params, cfg)
     return result
 
 
 def backward(
     plan: Plan, operands: Operands, options: Options, incoming: Incoming, bias_grad: bool, tf32: bool
 ) -> Gradients:
-    problem = describe.problem_of(operands, options, backward=True)
-    base = describe.config_of(operands, options, plan.device, 64)
+    params = make_params(operands, options, backward=True)
+    base = make_config(operands, options, plan.device, min_chunk=64)
     passes = tuning.backward_passes(base, operands, options)
-    sums_dq = passes[0].adds_dq
-    anchored, *counters = plan_counters(plan)
-    terms, dsink = plan_terms(plan, operands, incoming, problem, base, sums_dq, anchored if base.fused_exp else None)
-    fold = describe.key_fold(operands, plan.device, passes[-1])
+    accumulates_dq = passes[0].accumulates_dq
+    needs_max, *counters = plan_counters(plan)
+    row_stats, dsink = plan_bwd_preprocess(
+        plan,
+        operands,
+        incoming,
+        params,
+        base,
+        accumulates_dq=accumulates_dq,
+        needs_max=needs_max if base.fused_exp else None,
+    )
+    heads_per_block = dkv_heads_per_block(operands, plan.device, passes[-1])
     dq = plan.empty(operands.q.shape, operands.q.dtype)
-    dk, dv = describe.allocate_key_gradients(plan, operands, fold)
-    plan_clearing(plan, problem, dq)
-    plan_clearing(plan, problem, dk, dv, keys=True)
+    dk, dv = allocate_dk_dv(plan, operands, heads_per_block)
+    plan_fill_padding(plan, params, dq)
+    plan_fill_padding(plan, params, dk, dv, keys=True)
     for cfg, counter in zip(passes, counters, strict=False):
-        sources = _backward_sources(operands, incoming.dout, terms, cfg)
-        cfg = _backward_fitted(cfg, sources, plan.device)
-        gradient = outlet_of(dk if cfg.by_keys else dq, cfg.widths, cfg.boxed)
-        arguments = (sources, terms, anchored, gradient, outlet_of(dv, cfg.v_widths, cfg.boxed) if cfg.makes_dv else ())
-        _launch(plan, backward_kernel.hopper_backward, arguments, operands, options, problem, cfg, fold, counter)
-    if sums_dq:
-        query_gradient.plan_rounding(plan, operands, terms, dq, problem, base)
-    dbias = plan_bias_gradient(plan, operands, incoming, terms, problem, base) if bias_grad else None
+        sources = _backward_sources(operands, incoming.dout, row_stats, cfg)
+        cfg = _fit_backward(cfg, sources, plan.device)
+        dq_or_dk = output_tensor(dk if cfg.kv_outer else dq, cfg.head_dim_chunks, cfg.use_tma_store)
+        dv_out = output_tensor(dv, cfg.v_dim_chunks, cfg.use_tma_store) if cfg.computes_dv else ()
+        arguments = (sources, row_stats, needs_max, dq_or_dk, dv_out)
+        _launch(plan, hopper_backward, arguments, operands, options, params, cfg, heads_per_block, counter)
+    if accumulates_dq:
+        plan_dq_postprocess(plan, operands, row_stats, dq, params, base)
+    dbias = plan_bias_grad(plan, operands, incoming, row_stats, params, base) if bias_grad else None
     return Gradients(dq, dk, dv, dbias, dsink)
 
 
@@ -66,73 +80,78 @@ def _launch(
     arguments: tuple[Any, ...],
     operands: Operands,
     options: Options,
-    problem: Problem,
-    cfg: Pipeline,
-    fold: int = 1,
+    params: Params,
+    cfg: HopperConfig,
+    heads_per_block: int = 1,
     counter: Buffer | None = None,
 ) -> None:
-    schedule = describe.tuned_schedule(operands, options, plan.device, cfg, fold if cfg.by_keys else 1)
-    survey = plan_survey(plan, operands, problem, schedule, cfg)
+    """Launch a persistent kernel, with at most one thread block for each SM."""
+    schedule = swizzled_schedule(operands, options, plan.device, cfg, heads_per_block if cfg.kv_outer else 1)
+    block_lists = plan_block_lists(plan, operands, params, schedule, cfg)
     blocks = min(schedule.total, plan.device.multiprocessors)
-    if counter is None and schedule.total > blocks and _jobs_differ(operands, options):
+    if counter is None and schedule.total > blocks and _tiles_differ_in_length(operands, options):
         counter = plan_counters(plan)[0]
     plan.launch(
-        kernel, (blocks,), *arguments, counter, problem, schedule, survey, cfg,
-        num_warps=4, maxnreg=REGISTERS[cfg.groups].at_launch, launch_pdl=True,
+        kernel, (blocks,), *arguments, counter, params, schedule, block_lists, cfg,
+        num_warps=4, maxnreg=REGISTERS[cfg.warpgroups].at_launch, launch_pdl=True,
     )  # fmt: skip
 
 
-def _jobs_differ(operands: Operands, options: Options) -> bool:
+def _tiles_differ_in_length(operands: Operands, options: Options) -> bool:
     bounded = options.left != UNBOUNDED or options.right != UNBOUNDED or options.chunk > 0
     return bounded or operands.ragged or operands.mask is not None
 
 
 def _can_stage_bias(operands: Operands) -> bool:
-    """A tile must start on a multiple of 16 bytes, which it may not where a sequence starts anywhere."""
+    """TMA needs each box to start on a multiple of 16 bytes, so the keys of every sequence must start at column 0."""
     bias = operands.bias
     if bias is None or operands.k_start is not None or operands.cu_seqlens_k is not None:
         return False
     return is_mappable(bias) and bias.shape[2] > 1 and bias.dtype.itemsize <= 4
 
 
-def _forward_sources(
-    plan: Plan, operands: Operands, problem: Problem, base: Config, cfg: Pipeline
-) -> forward_kernel.Streams:
-    if operands.v.dtype == FP8:
-        transposed = plan_transpose(plan, operands, problem.layout, base)
-        values = whole(transposed, *((width, cfg.step) for width in cfg.v_widths))
-    else:
-        values = by_sequence(operands.v, cfg.step, cfg.v_widths)
-    return forward_kernel.Streams(
-        by_sequence(operands.q, 64, cfg.widths),
-        by_sequence(operands.k, cfg.step, cfg.widths),
-        values,
-        whole(operands.bias, *[(64, cfg.step)] * cfg.groups) if cfg.staged_bias else (),
+def _forward_sources(plan: Plan, operands: Operands, params: Params, base: Config, cfg: HopperConfig) -> ForwardLoads:
+    transposed_v = plan_transpose_v(plan, operands, params.seqlens, base) if operands.v.dtype == FP8 else None
+    bias_boxes = [(ROWS.value, cfg.tile_inner)] * cfg.warpgroups
+    return ForwardLoads(
+        q=sequence_tma_tensor(operands.q, ROWS.value, cfg.head_dim_chunks),
+        kv=make_kv_loader(operands, cfg, transposed_v),
+        bias=dense_tma_tensor(operands.bias, *bias_boxes) if cfg.staged_bias else (),
     )
 
 
-def _forward_fitted(cfg: Pipeline, sources: forward_kernel.Streams, device: Device) -> Pipeline:
+def _fit_forward(cfg: HopperConfig, sources: ForwardLoads, device: Device) -> HopperConfig:
     q, k, v, bias = range(4)
-    sizes = [tuning.bytes_of(source) for source in sources]
-    sizes[q] *= cfg.groups
-    wishes = [bias, q, k, v, bias, k, v]
-    return tuning.fitted(cfg, sizes, (1, 2, 2, 1), wishes, box_bytes(cfg.v_widths), device.shared_memory)
-
-
-def _backward_sources(operands: Operands, dout: Buffer, terms: Terms, cfg: Pipeline) -> backward_kernel.Streams:
-    query_side, key_side = (operands.q, dout), (operands.k, operands.v)
-    owned, streamed = (key_side, query_side) if cfg.by_keys else (query_side, key_side)
-    return backward_kernel.Streams(
-        by_sequence(owned[0], cfg.own, cfg.widths),
-        by_sequence(owned[1], cfg.own, cfg.v_widths) if cfg.makes_gradient else (),
-        by_sequence(streamed[0], cfg.step, cfg.widths),
-        by_sequence(streamed[1], cfg.step, cfg.v_widths),
-        whole(terms.base, *[(cfg.step,)] * terms.base.shape[0], swizzled=False) if cfg.by_keys else (),
+    return tuning.fit_stages(
+        cfg,
+        stage_bytes=[stage_bytes(sources.q) * cfg.warpgroups, *kv_stage_bytes(sources.kv), stage_bytes(sources.bias)],
+        min_stages=(1, 2, 2, 1),
+        extra_stage_order=[bias, q, k, v, bias, k, v],
+        smem_out_bytes=smem_out_bytes(cfg.v_dim_chunks),
+        free=device.shared_memory,
     )
 
 
-def _backward_fitted(cfg: Pipeline, sources: backward_kernel.Streams, device: Device) -> Pipeline:
-    own_qk, own_ov, qk, ov, terms = range(5)
-    sizes = [tuning.bytes_of(source) for source in sources]
-    room = device.shared_memory - (query_gradient.exchange_bytes(cfg) if cfg.adds_dq else 0)
-    return tuning.fitted(cfg, sizes, (1, 1, 2, 1, 2), [ov, own_qk, own_ov, qk, ov, terms], box_bytes(cfg.widths), room)
+def _backward_sources(operands: Operands, dout: Buffer, row_stats: RowStats, cfg: HopperConfig) -> BackwardLoads:
+    query_side, key_side = (operands.q, dout), (operands.k, operands.v)
+    outer, inner = (key_side, query_side) if cfg.kv_outer else (query_side, key_side)
+    stats_boxes = [(cfg.tile_inner,)] * row_stats.base.shape[0]
+    return BackwardLoads(
+        outer_qk=sequence_tma_tensor(outer[0], cfg.tile_outer, cfg.head_dim_chunks),
+        outer_dov=sequence_tma_tensor(outer[1], cfg.tile_outer, cfg.v_dim_chunks) if cfg.computes_dq_or_dk else (),
+        inner_qk=sequence_tma_tensor(inner[0], cfg.tile_inner, cfg.head_dim_chunks),
+        inner_dov=sequence_tma_tensor(inner[1], cfg.tile_inner, cfg.v_dim_chunks),
+        row_stats=dense_tma_tensor(row_stats.base, *stats_boxes, swizzled=False) if cfg.kv_outer else (),
+    )
+
+
+def _fit_backward(cfg: HopperConfig, sources: BackwardLoads, device: Device) -> HopperConfig:
+    outer_qk, outer_dov, inner_qk, inner_dov, row_stats = range(5)
+    return tuning.fit_stages(
+        cfg,
+        stage_bytes=[stage_bytes(source) for source in sources],
+        min_stages=(1, 1, 2, 1, 2),
+        extra_stage_order=[inner_dov, outer_qk, outer_dov, inner_qk, inner_dov, row_stats],
+        smem_out_bytes=smem_out_bytes(cfg.head_dim_chunks),
+        free=device.shared_memory - (ds_pipeline_bytes(cfg) if cfg.accumulates_dq else 0),
+    )

@@ -1,139 +1,154 @@
-"""The shapes of the Hopper kernels: what was fastest on an H100, with rings as deep as shared memory allows."""
+"""Tile sizes for the Hopper kernels: what was fastest on an H100, with as many stages as shared memory allows."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from ...._runtime import Device, KernelTooLargeError
-from ...kernels.describe import schedule_of
-from ...kernels.records import Config
-from ...kernels.terms import PADDING
+from ...common.bwd_preprocess import STATS_PADDING
+from ...common.records import Config
+from ...common.tile_scheduler import make_schedule
 from ...problem import FP8, UNBOUNDED, Operands, Options
-from .maps import Source
 
-BARRIER_BYTES = 1024  # and the mailbox, and what the compiler hands to the warps
+BARRIER_BYTES = 1024  # for the mbarriers, the work pipeline and the arguments of the warp-specialised partitions
 SHORT_ROWS = 256  # keys
-LONG_ROWS = 1024  # keys seen, from which a third warpgroup pays at dim 64, and so does adding to dQ by keys
+LONG_ROWS = 1024  # keys seen, from which a third warpgroup pays at dim 64, and so does accumulating dQ
 
 
-@dataclass(frozen=True)
-class Pipeline(Config):
-    groups: int = 2  # consumer warpgroups
-    slots: tuple[int, ...] = ()  # of each ring
-    boxed: bool = False  # see outlets.py
-    staged_bias: bool = False
-    hasty: bool = False  # see haste.py
-    skips: bool = False  # a warpgroup passes over the last tiles of a job if they are hidden from it
-    makes_gradient: bool = False  # dQ or dK, whichever is owned
-    makes_dv: bool = False
-    adds_dq: bool = False
-    early_terms: int = 0  # how many of a step's terms are read during the step before
+@dataclass(frozen=True, kw_only=True)
+class HopperConfig(Config):
+    warpgroups: int = 2  # consumers, of 64 outer rows each
+    stages: tuple[int, ...] = ()  # of each pipeline, in the order of ForwardLoads or BackwardLoads
+    use_tma_store: bool = False  # see epilogue.py
+    staged_bias: bool = False  # the bias is loaded by TMA, through a pipeline
+    speculative: bool = False  # see speculative_softmax.py
+    skips_masked: bool = False  # a warpgroup skips a tile's last blocks if all its rows mask them
+    computes_dq_or_dk: bool = False  # dK if `kv_outer`, and otherwise dQ
+    computes_dv: bool = False
+    accumulates_dq: bool = False  # see dq_accum.py
+    prefetched_stats: int = 0  # how many of lse_log2 and delta are loaded a step ahead
 
 
-def forward_pipeline(base: Config, operands: Operands, options: Options, device: Device, staged_bias: bool) -> Pipeline:
-    groups, step = _forward_shape(base, operands, options, staged_bias)
-    if schedule_of(operands, replace(base, own=64)).total <= device.multiprocessors:
-        groups = 1
+def forward_config(
+    base: Config, operands: Operands, options: Options, device: Device, staged_bias: bool
+) -> HopperConfig:
+    warpgroups, tile_n = _forward_shape(base, operands, options, staged_bias)
+    if make_schedule(operands, replace(base, tile_outer=64)).total <= device.multiprocessors:
+        warpgroups = 1
     elif _has_short_rows(base, operands, options) and operands.q.dtype != FP8:
-        step = 64
-    return Pipeline(
-        **asdict(replace(base, own=64 * groups, step=step)),
-        groups=groups,
-        boxed=not staged_bias,
+        tile_n = 64
+    return HopperConfig(
+        **vars(replace(base, tile_outer=64 * warpgroups, tile_inner=tile_n)),
+        warpgroups=warpgroups,
+        use_tma_store=not staged_bias,
         staged_bias=staged_bias,
-        hasty=base.fused_exp and operands.q.dtype != FP8,  # whose probabilities have no range to spare
-        skips=64 * groups > step and options.right != UNBOUNDED and operands.mask is None,
+        speculative=base.fused_exp and operands.q.dtype != FP8,  # P has no range to spare in fp8.
+        skips_masked=64 * warpgroups > tile_n and options.right != UNBOUNDED and operands.mask is None,
     )
 
 
 def _forward_shape(cfg: Config, operands: Operands, options: Options, staged_bias: bool) -> tuple[int, int]:
-    """The warpgroups and the keys of a step. Narrow heads spend longer in the softmax, so they need more turns."""
-    if _reads_entries(operands, staged_bias):
+    """Return the consumer warpgroups and a block's keys. The softmax bounds small head dims, so they get three."""
+    if _loads_per_score(operands, staged_bias):
         return 2, 64
     if staged_bias:
-        return 2, 128 if cfg.widest <= 128 and operands.bias.dtype.itemsize == 2 and not options.dropout_p else 64
+        fits = cfg.max_padded_dim <= 128 and operands.bias.dtype.itemsize == 2 and not options.dropout_p
+        return 2, 128 if fits else 64
     seen = 0 if options.dropout_p else _keys_seen(operands, options)
-    if cfg.widest <= 64 and seen >= LONG_ROWS:
+    if cfg.max_padded_dim <= 64 and seen >= LONG_ROWS:
         return 3, 128
     if operands.q.dtype == FP8:
         return 2, 64 if options.dropout_p else 128
-    if cfg.widest <= 96 and seen >= 2 * LONG_ROWS:
+    if cfg.max_padded_dim <= 96 and seen >= 2 * LONG_ROWS:
         return 3, 64
-    return 2, 128 if sum(cfg.widths) <= 192 and sum(cfg.v_widths) <= 128 else 64
+    return 2, 128 if sum(cfg.head_dim_chunks) <= 192 and sum(cfg.v_dim_chunks) <= 128 else 64
 
 
 def _has_short_rows(cfg: Config, operands: Operands, options: Options) -> bool:
-    """So short that what a wide step wastes, past their end or on the diagonal, outweighs what it saves."""
+    """Return whether a block of 128 keys would waste more, past the end or on the diagonal, than it saves."""
     if options.right == UNBOUNDED:
-        return cfg.widest <= 64 and operands.key_positions <= SHORT_ROWS
-    return cfg.widest <= 96 and operands.key_positions < LONG_ROWS
+        return cfg.max_padded_dim <= 64 and operands.key_positions <= SHORT_ROWS
+    return cfg.max_padded_dim <= 96 and operands.key_positions < LONG_ROWS
 
 
-def backward_passes(base: Config, operands: Operands, options: Options) -> list[Pipeline]:
-    has_spare_registers = not (_reads_entries(operands) or options.softcap or options.dropout_p)
-    wide_step = 128 if has_spare_registers else 64
-    cfg = replace(Pipeline(**asdict(base)), own=128, makes_gradient=True, boxed=base.widest <= 128)
-    by_queries = replace(cfg, step=wide_step if cfg.widest <= 128 else 64)
-    by_keys = replace(cfg, step=wide_step if cfg.widest <= 64 else 64, by_keys=True, makes_dv=True)
-    if has_spare_registers and by_keys.step == 64 and cfg.fused_exp:
-        by_keys = replace(by_keys, early_terms=2)
-    for_dv = []
-    if cfg.widest > 128:  # the two sums do not fit in the registers together
-        for_dv = [replace(by_keys, makes_gradient=False, early_terms=min(by_keys.early_terms, 1))]
-        by_keys = replace(by_keys, makes_dv=False)
-    if cfg.widest <= 192 and _adding_dq_pays(cfg, operands, options):  # wider tiles leave dS no room
-        by_keys = _adding_dq(by_keys)
-    by_keys = replace(by_keys, boxed=cfg.boxed and by_keys.widths == by_keys.v_widths)  # dK and dV share a box
-    return [by_keys, *for_dv] if by_keys.adds_dq else [by_queries, by_keys, *for_dv]
+def backward_passes(base: Config, operands: Operands, options: Options) -> list[HopperConfig]:
+    """Return a config for each launch of the backward kernel."""
+    has_spare_registers = not (_loads_per_score(operands) or options.softcap or options.dropout_p)
+    wide_tile = 128 if has_spare_registers else 64
+    cfg = replace(
+        HopperConfig(**vars(base)), tile_outer=128, computes_dq_or_dk=True, use_tma_store=base.max_padded_dim <= 128
+    )
+    dq_pass = replace(cfg, tile_inner=wide_tile if cfg.max_padded_dim <= 128 else 64)
+    dkv_pass = replace(cfg, tile_inner=wide_tile if cfg.max_padded_dim <= 64 else 64, kv_outer=True, computes_dv=True)
+    if has_spare_registers and dkv_pass.tile_inner == 64 and cfg.fused_exp:
+        dkv_pass = replace(dkv_pass, prefetched_stats=2)
+    dv_passes = []
+    if cfg.max_padded_dim > 128:  # The accumulators of dK and dV do not fit in the registers together.
+        dv_passes = [replace(dkv_pass, computes_dq_or_dk=False, prefetched_stats=min(dkv_pass.prefetched_stats, 1))]
+        dkv_pass = replace(dkv_pass, computes_dv=False)
+    if cfg.max_padded_dim <= 192 and _dq_accumulation_pays(cfg, operands, options):  # Wider tiles leave dS no room.
+        dkv_pass = _with_dq_accumulation(dkv_pass)
+    # dK and dV share the epilogue's buffer.
+    dkv_pass = replace(dkv_pass, use_tma_store=cfg.use_tma_store and dkv_pass.head_dim_chunks == dkv_pass.v_dim_chunks)
+    return [dkv_pass, *dv_passes] if dkv_pass.accumulates_dq else [dq_pass, dkv_pass, *dv_passes]
 
 
-def _adding_dq_pays(cfg: Config, operands: Operands, options: Options) -> bool:
-    least = LONG_ROWS if cfg.widest <= 128 else 2 * LONG_ROWS
-    if options.dropout_p:  # a second pass would draw again
+def _dq_accumulation_pays(cfg: Config, operands: Operands, options: Options) -> bool:
+    least = LONG_ROWS if cfg.max_padded_dim <= 128 else 2 * LONG_ROWS
+    if options.dropout_p:  # A second launch would repeat the dropout draws.
         least //= 2
-    if options.deterministic or _reads_entries(operands) or _keys_seen(operands, options) < least:
+    if options.deterministic or _loads_per_score(operands) or _keys_seen(operands, options) < least:
         return False
-    # The sum of dQ pads each packed sequence, which must not take more memory than the tokens do.
-    return operands.cu_seqlens_q is None or operands.sequences * PADDING.value <= operands.q.shape[1]
+    # The dQ accumulator pads each packed sequence, which must not take more memory than the tokens do.
+    return operands.cu_seqlens_q is None or operands.sequences * STATS_PADDING.value <= operands.q.shape[1]
 
 
-def _adding_dq(cfg: Pipeline) -> Pipeline:
-    """The warpgroups need halves to share: of a step's queries, or else of the head dim."""
-    widths = (32, 32) if cfg.step == 64 and cfg.widths == (64,) else cfg.widths
-    return replace(cfg, adds_dq=True, widths=widths, early_terms=min(cfg.early_terms, 1) if len(widths) == 1 else 0)
+def _with_dq_accumulation(cfg: HopperConfig) -> HopperConfig:
+    """Each warpgroup computes half of dQ. If a step has only 64 queries, the head dim must split in two."""
+    chunks = (32, 32) if cfg.tile_inner == 64 and cfg.head_dim_chunks == (64,) else cfg.head_dim_chunks
+    return replace(
+        cfg,
+        accumulates_dq=True,
+        head_dim_chunks=chunks,
+        prefetched_stats=min(cfg.prefetched_stats, 1) if len(chunks) == 1 else 0,
+    )
 
 
-def fitted(
-    cfg: Pipeline, sizes: Sequence[int], least: Sequence[int], wishes: Sequence[int], box_bytes: int, room: int
-) -> Pipeline:
-    """Each ring gets its `least` slots. What room is left goes to the boxes, and then to the rings in `wishes`."""
-    slots = list(least)
-    room -= BARRIER_BYTES + sum(count * size for count, size in zip(slots, sizes, strict=True))
-    if room < 0:
-        raise KernelTooLargeError(f"the rings of a Hopper kernel lack {-room} bytes of shared memory")
-    if boxed := cfg.boxed and cfg.groups * box_bytes <= room:
-        room -= cfg.groups * box_bytes
-    for ring in wishes:
-        if sizes[ring] <= room:
-            slots[ring] += 1
-            room -= sizes[ring]
-    return replace(cfg, slots=tuple(slots), boxed=boxed)
+def fit_stages(
+    cfg: HopperConfig,
+    *,
+    stage_bytes: Sequence[int],
+    min_stages: Sequence[int],
+    extra_stage_order: Sequence[int],
+    smem_out_bytes: int,
+    free: int,
+) -> HopperConfig:
+    """Give each pipeline its `min_stages`, and share out the `free` bytes of shared memory that are left.
+
+    The epilogue's buffers come first. Then each entry of `extra_stage_order` adds a stage to that pipeline, if it fits.
+    """
+    stages = list(min_stages)
+    free -= BARRIER_BYTES + sum(count * size for count, size in zip(stages, stage_bytes, strict=True))
+    if free < 0:
+        raise KernelTooLargeError(f"the pipelines of a Hopper kernel lack {-free} bytes of shared memory")
+    if use_tma_store := cfg.use_tma_store and cfg.warpgroups * smem_out_bytes <= free:
+        free -= cfg.warpgroups * smem_out_bytes
+    for pipe in extra_stage_order:
+        if stage_bytes[pipe] <= free:
+            stages[pipe] += 1
+            free -= stage_bytes[pipe]
+    return replace(cfg, stages=tuple(stages), use_tma_store=use_tma_store)
 
 
-def bytes_of(source: Source) -> int:
-    return sum(math.prod(piece.tile) * piece.buffer.dtype.itemsize for piece in source.maps) if source else 0
-
-
-def _reads_entries(operands: Operands, staged_bias: bool = False) -> bool:
-    """Whether each score brings operands of its own, which need registers."""
+def _loads_per_score(operands: Operands, staged_bias: bool = False) -> bool:
+    """Return whether a mask or a bias is loaded from global memory for each score, which takes registers."""
     return operands.mask is not None or (operands.bias is not None and not staged_bias)
 
 
 def _keys_seen(operands: Operands, options: Options) -> int:
-    """By a typical query."""
+    """Estimate how many keys a typical query sees."""
     if operands.cu_seqlens_k is None:
         queries, keys = operands.q.shape[1], operands.key_positions
-    else:  # the longest sequences hold most of the work
+    else:  # The longest sequences hold most of the work.
         queries = keys = max(
             operands.key_positions // operands.sequences, min(options.max_queries, operands.key_positions)
         )

@@ -1,1 +1,1 @@
-"""Attention in portable Triton. Only `support` may be imported where there is no Triton."""
+"""Attention in plain Triton. Only `support` may be imported where there is no Triton."""

@@ -1,27 +1,38 @@
-"""The backward kernel. It is launched owning queries, for dQ, and owning keys, for dK and dV.
+"""The backward kernel. One launch has queries outside, for dQ, and another has keys outside, for dK and dV.
 
-The two are mirror images. One pair of tensors makes the scores (Q and K) and the other their gradient (dO and V);
-a block owns one of each pair and streams the other. Nothing is summed across blocks, so it is deterministic.
+The two are mirror images. Q and K make the scores, and dO and V make dP. A thread block keeps an outer tile of one
+tensor from each pair (`outer_qk`, `outer_dov`), and loops over tiles of the other two (`inner_qk`, `inner_dov`).
+Nothing is summed across thread blocks, so the result is deterministic.
 """
 
 import triton
 import triton.language as tl
 
-from ...kernels import tiles
-from ...kernels.records import Problem, Schedule, Survey, Terms, View
-from ...kernels.scores import biased, capped, dropped, factors_of, recomputed, through_cap, through_softmax
-from ...kernels.sequence import Sequence, extent_of, locate, sequence_at
-from ...kernels.terms import load_terms, terms_start
-from ...kernels.visibility import Positions, hide, tile_at, walk_of
+from ...common import tiles
+from ...common.bwd_preprocess import load_row_stats, row_stats_offset
+from ...common.mask import Positions, apply_mask, block_at, get_block_range
+from ...common.records import BlockLists, Params, RowStats, Schedule, View
+from ...common.scores import (
+    apply_bias,
+    apply_dropout,
+    apply_softcap,
+    get_scales,
+    recompute_p,
+    softcap_backward,
+    softmax_backward,
+)
+from ...common.seqlen import SeqlenInfo, get_extent, get_seqlen_info
+from ...common.tile_scheduler import get_work_tile
 
 
 @triton.jit
 def _rows(
-    tensor: View, head: tl.tensor, start: tl.tensor, sequence: Sequence, ROWS: tl.constexpr, KEYS: tl.constexpr
+    tensor: View, head: tl.tensor, start: tl.tensor, seqlen: SeqlenInfo, ROWS: tl.constexpr, KEYS: tl.constexpr
 ) -> tl.tuple:
-    lanes = tl.arange(0, ROWS)
-    batch, first, length = extent_of(sequence, KEYS)
-    return tiles.row_pointers(tensor, batch, head, first + start, lanes), start + lanes < length
+    """Return (ROWS,) pointers to the rows from `start`, and which of them lie inside the sequence."""
+    tile_rows = tl.arange(0, ROWS)
+    batch, first, length = get_extent(seqlen, KEYS)
+    return tiles.row_pointers(tensor, batch, head, first + start, tile_rows), start + tile_rows < length
 
 
 @triton.jit
@@ -29,75 +40,75 @@ def _load_pair(
     pair: tl.tuple,
     head: tl.tensor,
     start: tl.tensor,
-    sequence: Sequence,
+    seqlen: SeqlenInfo,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     cfg: tl.constexpr,
 ) -> tl.tuple:
-    """Tiles of (K, V) or of (Q, dO)."""
-    first, real = _rows(pair[0], head, start, sequence, ROWS, KEYS)
-    second = _rows(pair[1], head, start, sequence, ROWS, KEYS)[0]
+    """Load tiles of (K, V) if KEYS, or else of (Q, dO): (ROWS, dim) and (ROWS, v_dim)."""
+    first, valid = _rows(pair[0], head, start, seqlen, ROWS, KEYS)
+    second = _rows(pair[1], head, start, seqlen, ROWS, KEYS)[0]
     return (
-        tiles.load(first, real, pair[0].dim, cfg.widths, cfg.dim),
-        tiles.load(second, real, pair[1].dim, cfg.v_widths, cfg.v_dim),
+        tiles.load(first, valid, pair[0].dim, cfg.head_dim_chunks, cfg.dim),
+        tiles.load(second, valid, pair[1].dim, cfg.v_dim_chunks, cfg.v_dim),
     )
 
 
 @triton.jit
 def attention_backward(
-    owned: tl.tuple,
-    streamed: tl.tuple,
-    terms: Terms,
-    gradient: View,
+    outer_pair: tl.tuple,
+    inner_pair: tl.tuple,
+    row_stats: RowStats,
+    dq_or_dk: View,
     dv: View,
-    problem: Problem,
+    params: Params,
     schedule: Schedule,
-    survey: Survey,
+    block_lists: BlockLists,
     cfg: tl.constexpr,
 ) -> None:
-    """`gradient` is dQ or dK. Either it or `dv` may be left to another launch."""
-    work = locate(tl.program_id(0), schedule, problem.layout, cfg)
-    if work.tile < 0:
+    """The two pairs are (Q, dO) and (K, V), in either order. `dq_or_dk` or `dv` may be None."""
+    work = get_work_tile(tl.program_id(0), schedule, params.seqlens, cfg)
+    if work.block < 0:
         return
-    sequence = sequence_at(problem.layout, work.sequence)
-    kv_head = work.head * schedule.fold // problem.group
-    factors = factors_of(problem, sequence, kv_head)
-    first = work.tile * cfg.own
-    own = first + tl.arange(0, cfg.own)[:, None]
-    own_qk, own_ov = _load_pair(
-        owned, kv_head if cfg.by_keys else work.head, first, sequence, cfg.own, cfg.by_keys, cfg
+    seqlen = get_seqlen_info(params.seqlens, work.sequence)
+    kv_head = work.head * schedule.heads_per_block // params.group
+    scales = get_scales(params, seqlen, kv_head)
+    first = work.block * cfg.tile_outer
+    outer = first + tl.arange(0, cfg.tile_outer)[:, None]
+    outer_qk, outer_dov = _load_pair(
+        outer_pair, kv_head if cfg.kv_outer else work.head, first, seqlen, cfg.tile_outer, cfg.kv_outer, cfg
     )
-    sums = tiles.zeros(cfg.own, cfg.widths)
-    v_sums = tiles.zeros(cfg.own, cfg.v_widths)
-    for member in range(schedule.fold if cfg.by_keys else 1):
-        head = work.head * schedule.fold + member
-        walk = walk_of(work, head, sequence, problem, survey, cfg)
-        terms_at = terms_start(terms, head, sequence, problem)
-        if not cfg.by_keys:
-            anchor, shift, delta = load_terms(terms, terms_at + own)
-        for step in range(walk.steps):
-            start, partial = tile_at(walk, step, survey, cfg)
-            other = start + tl.arange(0, cfg.step)[None, :]
-            qk, ov = _load_pair(
-                streamed, head if cfg.by_keys else kv_head, start, sequence, cfg.step, not cfg.by_keys, cfg
+    acc = tiles.zeros(cfg.tile_outer, cfg.head_dim_chunks)
+    acc_dv = tiles.zeros(cfg.tile_outer, cfg.v_dim_chunks)
+    for head_in_group in range(schedule.heads_per_block if cfg.kv_outer else 1):
+        head = work.head * schedule.heads_per_block + head_in_group
+        blocks = get_block_range(work, head, seqlen, params, block_lists, cfg)
+        stats_offset = row_stats_offset(row_stats, head, seqlen, params)
+        if not cfg.kv_outer:
+            row_max, lse_log2, delta = load_row_stats(row_stats, stats_offset + outer)
+        for step in range(blocks.count):
+            start, needs_mask = block_at(blocks, step, block_lists, cfg)
+            inner = start + tl.arange(0, cfg.tile_inner)[None, :]
+            inner_qk, inner_dov = _load_pair(
+                inner_pair, head if cfg.kv_outer else kv_head, start, seqlen, cfg.tile_inner, not cfg.kv_outer, cfg
             )
-            if cfg.by_keys:
-                anchor, shift, delta = load_terms(terms, terms_at + other)
-            at = Positions(other if cfg.by_keys else own, own if cfg.by_keys else other, head)
-            tanh = capped(tiles.dots(own_qk, qk, cfg), factors, problem, cfg)
-            scores = biased(tanh, None, at, sequence, factors, problem)
-            if partial:
-                scores = hide(scores, at, sequence, problem, cfg)
-            p = recomputed(scores - anchor, shift, factors, cfg)
-            weights = dropped(p, (), at, sequence, problem, cfg)
-            ds = through_softmax(p, weights, tiles.dots(own_ov, ov, cfg), delta, problem)
+            if cfg.kv_outer:
+                row_max, lse_log2, delta = load_row_stats(row_stats, stats_offset + inner)
+            pos = Positions(inner if cfg.kv_outer else outer, outer if cfg.kv_outer else inner, head)
+            tanh = apply_softcap(tiles.matmul_nt(outer_qk, inner_qk, cfg), scales, params, cfg)
+            scores = apply_bias(tanh, None, pos, seqlen, scales, params)
+            if needs_mask:
+                scores = apply_mask(scores, pos, seqlen, params, cfg)
+            p = recompute_p(scores - row_max, lse_log2, scales, cfg)
+            p_dropped = apply_dropout(p, (), pos, seqlen, params, cfg)
+            ds = softmax_backward(p, p_dropped, tiles.matmul_nt(outer_dov, inner_dov, cfg), delta, params)
             if dv is not None:
-                v_sums = tiles.accumulate(v_sums, weights.to(ov[0].dtype), ov, cfg)
-            if gradient is not None:
-                sums = tiles.accumulate(sums, through_cap(ds, tanh, problem).to(qk[0].dtype), qk, cfg)
-    if gradient is not None:
-        rows, real = _rows(gradient, work.head, first, sequence, cfg.own, cfg.by_keys)
-        tiles.store(rows, real, tiles.scaled(sums, problem.scoring.scale), cfg.widths, cfg.dim)
+                acc_dv = tiles.matmul_acc(acc_dv, p_dropped.to(inner_dov[0].dtype), inner_dov, cfg)
+            if dq_or_dk is not None:
+                acc = tiles.matmul_acc(acc, softcap_backward(ds, tanh, params).to(inner_qk[0].dtype), inner_qk, cfg)
+    if dq_or_dk is not None:
+        rows, valid = _rows(dq_or_dk, work.head, first, seqlen, cfg.tile_outer, cfg.kv_outer)
+        tiles.store(rows, valid, tiles.scaled(acc, params.score.scale), cfg.head_dim_chunks, cfg.dim)
     if dv is not None:
-        rows, real = _rows(dv, work.head, first, sequence, cfg.own, True)
-        tiles.store(rows, real, tiles.scaled(v_sums, factors.out), cfg.v_widths, cfg.v_dim)
+        rows, valid = _rows(dv, work.head, first, seqlen, cfg.tile_outer, True)
+        tiles.store(rows, valid, tiles.scaled(acc_dv, scales.out), cfg.v_dim_chunks, cfg.v_dim)

@@ -1,4 +1,4 @@
-"""The launches of the portable backend."""
+"""The launches of the `triton` backend."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,13 +7,14 @@ import torch
 
 from ...._runtime import Buffer, Device, KernelTooLargeError, Plan
 from ...._runtime.pdl import supports_pdl
-from ...kernels import describe
-from ...kernels.bias_gradient import plan_bias_gradient
-from ...kernels.describe import view
-from ...kernels.outside import plan_clearing
-from ...kernels.records import Config
-from ...kernels.survey import plan_survey
-from ...kernels.terms import plan_terms
+from ...common.bias_grad import plan_bias_grad
+from ...common.block_lists import plan_block_lists
+from ...common.bwd_preprocess import plan_bwd_preprocess
+from ...common.fill_padding import plan_fill_padding
+from ...common.params import allocate_dk_dv, allocate_result, make_config, make_params, view
+from ...common.records import Config
+from ...common.split_kv import plan_combine
+from ...common.tile_scheduler import dkv_heads_per_block, swizzled_schedule
 from ...problem import FP8, Gradients, Incoming, Operands, Options, Result, decoding_rows
 from . import decoding, tuning
 from .backward import attention_backward
@@ -22,28 +23,28 @@ from .tuning import Tiling
 
 
 def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, tf32: bool) -> Result:
-    device, problem = plan.device, describe.problem_of(operands, options)
+    device, params = plan.device, make_params(operands, options)
     base = _config(operands, options, device, tf32)
-    result, outputs = describe.allocate_result(plan, operands, keep_stats)
-    plan_clearing(plan, problem, result.out, outputs=outputs)
+    result, row_outputs = allocate_result(plan, operands, keep_stats)
+    plan_fill_padding(plan, params, result.out, row_outputs=row_outputs)
     rows = decoding_rows(operands, options)
     if rows:
-        base = replace(base, pack=problem.group, fused_exp=False)
+        base = replace(base, pack_gqa=params.group, fused_exp=False)
 
     def launch(tiling: Tiling) -> None:
-        cfg = replace(base, own=tiling.own, step=tiling.step)
-        schedule = describe.tuned_schedule(operands, options, device, cfg, cfg.pack)
-        survey = plan_survey(plan, operands, problem, schedule, cfg)
-        partials = decoding.allocate_partials(plan, operands, options, schedule.total, cfg) if rows else None
-        overlap = rows > 0 and supports_pdl(device)
-        inputs, results = map(view, operands[:3]), (view(result.out), outputs)
+        cfg = replace(base, tile_outer=tiling.tile_outer, tile_inner=tiling.tile_inner)
+        schedule = swizzled_schedule(operands, options, device, cfg, cfg.pack_gqa)
+        block_lists = plan_block_lists(plan, operands, params, schedule, cfg)
+        partials = decoding.plan_splits(plan, operands, options, schedule.total, cfg) if rows else None
+        pdl = rows > 0 and supports_pdl(device)
+        inputs, results = map(view, operands[:3]), (view(result.out), row_outputs)
         plan.launch(
             attention_forward, (schedule.total, partials.splits if partials else 1), *inputs, *results, partials,
-            problem, schedule, survey, cfg, overlap,
-            launch_pdl=overlap, **_options(tiling, *operands[:3]),
+            params, schedule, block_lists, cfg, pdl,
+            launch_pdl=pdl, **_options(tiling, *operands[:3]),
         )  # fmt: skip
         if partials is not None:
-            decoding.plan_combining(plan, partials, *results, problem, schedule, cfg)
+            plan_combine(plan, partials, *results, params, schedule, cfg)
 
     best = decoding.tiling_of(operands, base, rows) if rows else tuning.from_table(tuning.FORWARD, operands, base)
     _launch_fitting(plan, launch, best, 32 if operands.q.dtype == FP8 else 16)
@@ -53,44 +54,46 @@ def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, 
 def backward(
     plan: Plan, operands: Operands, options: Options, incoming: Incoming, bias_grad: bool, tf32: bool
 ) -> Gradients:
-    device, problem = plan.device, describe.problem_of(operands, options, backward=True)
+    device, params = plan.device, make_params(operands, options, backward=True)
     base = _config(operands, options, device, tf32)
-    terms, dsink = plan_terms(plan, operands, incoming, problem, base)
-    key_tiling = tuning.from_table(tuning.BY_KEYS, operands, base)
-    fold = describe.key_fold(operands, device, replace(base, own=key_tiling.own, by_keys=True))
+    row_stats, dsink = plan_bwd_preprocess(plan, operands, incoming, params, base)
+    key_tiling = tuning.from_table(tuning.BACKWARD_DKV, operands, base)
+    heads_per_block = dkv_heads_per_block(
+        operands, device, replace(base, tile_outer=key_tiling.tile_outer, kv_outer=True)
+    )
     dq = plan.empty(operands.q.shape, operands.q.dtype)
-    dk, dv = describe.allocate_key_gradients(plan, operands, fold)
-    plan_clearing(plan, problem, dq)
-    plan_clearing(plan, problem, dk, dv, keys=True)
+    dk, dv = allocate_dk_dv(plan, operands, heads_per_block)
+    plan_fill_padding(plan, params, dq)
+    plan_fill_padding(plan, params, dk, dv, keys=True)
     query_side, key_side = (view(operands.q), view(incoming.dout)), (view(operands.k), view(operands.v))
 
-    def run_pass(best: Tiling, by_keys: bool, gradient: Buffer | None, dv: Buffer | None) -> None:
+    def run_pass(best: Tiling, *, kv_outer: bool, dq_or_dk: Buffer | None = None, dv: Buffer | None = None) -> None:
         def launch(tiling: Tiling) -> None:
-            cfg = replace(base, own=tiling.own, step=tiling.step, by_keys=by_keys)
-            schedule = describe.tuned_schedule(operands, options, device, cfg, fold if by_keys else 1)
-            survey = plan_survey(plan, operands, problem, schedule, cfg)
-            sides = (key_side, query_side) if by_keys else (query_side, key_side)
+            cfg = replace(base, tile_outer=tiling.tile_outer, tile_inner=tiling.tile_inner, kv_outer=kv_outer)
+            schedule = swizzled_schedule(operands, options, device, cfg, heads_per_block if kv_outer else 1)
+            block_lists = plan_block_lists(plan, operands, params, schedule, cfg)
+            sides = (key_side, query_side) if kv_outer else (query_side, key_side)
             plan.launch(
-                attention_backward, (schedule.total,), *sides, terms, gradient and view(gradient), dv and view(dv),
-                problem, schedule, survey, cfg, **_options(tiling, *operands[:3], incoming.dout),
+                attention_backward, (schedule.total,), *sides, row_stats, dq_or_dk and view(dq_or_dk), dv and view(dv),
+                params, schedule, block_lists, cfg, **_options(tiling, *operands[:3], incoming.dout),
             )  # fmt: skip
 
         _launch_fitting(plan, launch, best, 16)
 
-    run_pass(tuning.from_table(tuning.BY_QUERIES, operands, base), False, dq, None)
-    if base.widest * operands.q.dtype.itemsize <= 256:
-        run_pass(key_tiling, True, dk, dv)
-    else:  # the two sums do not fit in the registers together
-        run_pass(key_tiling, True, dk, None)
-        run_pass(tuning.from_table(tuning.FORWARD, operands, base), True, None, dv)
-    dbias = plan_bias_gradient(plan, operands, incoming, terms, problem, base) if bias_grad else None
+    run_pass(tuning.from_table(tuning.BACKWARD_DQ, operands, base), kv_outer=False, dq_or_dk=dq)
+    if base.max_padded_dim * operands.q.dtype.itemsize <= 256:
+        run_pass(key_tiling, kv_outer=True, dq_or_dk=dk, dv=dv)
+    else:  # The accumulators of dK and dV do not fit in the registers together.
+        run_pass(key_tiling, kv_outer=True, dq_or_dk=dk)
+        run_pass(tuning.from_table(tuning.FORWARD, operands, base), kv_outer=True, dv=dv)
+    dbias = plan_bias_grad(plan, operands, incoming, row_stats, params, base) if bias_grad else None
     return Gradients(dq, dk, dv, dbias, dsink)
 
 
 def _config(operands: Operands, options: Options, device: Device, tf32: bool) -> Config:
-    split_products = operands.q.dtype == torch.float32 and not device.interpreted
-    precision = ("tf32" if tf32 else tuning.FP32_PRODUCTS) if split_products else "ieee"
-    return describe.config_of(operands, options, device, 32, precision)
+    fp32_on_gpu = operands.q.dtype == torch.float32 and not device.interpreted
+    precision = ("tf32" if tf32 else tuning.FP32_PRECISION) if fp32_on_gpu else "ieee"
+    return make_config(operands, options, device, min_chunk=32, precision=precision)
 
 
 def _options(tiling: Tiling, *tensors: Buffer) -> dict[str, int]:
@@ -99,13 +102,13 @@ def _options(tiling: Tiling, *tensors: Buffer) -> dict[str, int]:
     return {"num_warps": tiling.warps, "num_stages": tiling.stages, "unpipelined": not direct}
 
 
-def _launch_fitting(plan: Plan, launch: Callable[[Tiling], None], tiling: Tiling, least_step: int) -> None:
+def _launch_fitting(plan: Plan, launch: Callable[[Tiling], None], tiling: Tiling, min_inner: int) -> None:
     """Only the compiler knows how much shared memory a kernel takes, so shrink the tiles until it accepts."""
     while True:
         try:
             with plan.attempt():
                 return launch(tiling)
         except KernelTooLargeError:
-            if (next_tiling := tuning.smaller(tiling, least_step)) is None:
+            if (next_tiling := tuning.smaller(tiling, min_inner)) is None:
                 raise
             tiling = next_tiling

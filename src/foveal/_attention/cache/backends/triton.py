@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 
 from ...._runtime import Buffer, Plan, next_power_of_2, planned
-from ...kernels.describe import _table, view
-from ...kernels.records import Table, Vector, View
-from ...kernels.sequence import clamped, last_at_or_before
+from ...common.params import small_tensor, view
+from ...common.records import Table, Vector, View
+from ...common.seqlen import find_sequence, load_clamped
 from ...problem import FP8, MAX_LENGTH, Operands
 from .. import records
 from ..records import NewTokens
@@ -78,8 +78,8 @@ def _new_tokens_of(source: Source, sequence: tl.tensor) -> tl.tuple:
     if source.offsets is None:
         return 0, source.length
     else:
-        start = clamped(source.offsets, sequence, source.length)
-        return start, tl.maximum(clamped(source.offsets, sequence + 1, source.length) - start, 0)
+        start = load_clamped(source.offsets, sequence, source.length)
+        return start, tl.maximum(load_clamped(source.offsets, sequence + 1, source.length) - start, 0)
 
 
 @triton.jit
@@ -87,7 +87,7 @@ def _token_at(source: Source, index: tl.tensor, sequences: int) -> Token:
     batch, row = index // source.length, index % source.length
     sequence = batch
     if source.offsets is not None:
-        sequence = last_at_or_before(source.offsets, row, sequences, source.length, 0, 1)
+        sequence = find_sequence(source.offsets, row, sequences, source.length, 0, 1)
     start, count = _new_tokens_of(source, sequence)
     return Token(batch, row, sequence, row - start, (start <= row) & (row < start + count))
 
@@ -206,25 +206,28 @@ def append(
     ends = plan.empty((sequences,), torch.int32)
     k = _source(new.new_k, new.cu_seqlens_new, operands.k_descale, new.cos is not None)
     v = _source(new.new_v, new.cu_seqlens_new, operands.v_descale, False)
-    (rows, row_size), tables = operands.k.shape[:2], (_table(operands.cache_rows), _table(operands.page_table))
+    (rows, row_size), tables = (
+        operands.k.shape[:2],
+        (small_tensor(operands.cache_rows), small_tensor(operands.page_table)),
+    )
     cache = Cache(view(operands.k), view(operands.v), rows, row_size, operands.key_positions, *tables)
     q, rotated, rotary, half = None, None, None, 0
     if new.cos is not None:
         q = _source(operands.q, operands.cu_seqlens_q, None, True)
         rotated, (positions, half) = plan.empty(operands.q.shape, operands.q.dtype), new.cos.shape
         cos, sin = (Table(table, *table.strides) for table in (new.cos, new.sin))
-        rotary = Rotary(cos, sin, positions, _table(new.rotary_start or new.lengths), int(advance), interleaved)
+        rotary = Rotary(cos, sin, positions, small_tensor(new.rotary_start or new.lengths), int(advance), interleaved)
     grid = (max(k.tokens, q.tokens if q else 0, sequences) if sequences else 0, 3 if rotary else 2)
     tiles = _tile(operands.k.shape[3], half), _tile(operands.v.shape[3], 0)
     targets = (rotated and view(rotated), cache)
-    plan.launch(append_to_cache, grid, q, k, v, *targets, _table(new.lengths), ends, sequences, rotary, *tiles)
+    plan.launch(append_to_cache, grid, q, k, v, *targets, small_tensor(new.lengths), ends, sequences, rotary, *tiles)
     return rotated, ends
 
 
 def _source(buffer: Buffer, offsets: Buffer | None, descale: Buffer | None, rotated: bool) -> Source:
     batch, length, heads, _ = buffer.shape
-    divisor = None if buffer.dtype == FP8 else _table(descale)
-    return Source(view(buffer), batch * length, length, heads, _table(offsets), divisor, rotated)
+    divisor = None if buffer.dtype == FP8 else small_tensor(descale)
+    return Source(view(buffer), batch * length, length, heads, small_tensor(offsets), divisor, rotated)
 
 
 def _tile(dim: int, half: int) -> Tile:

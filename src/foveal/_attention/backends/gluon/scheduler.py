@@ -1,0 +1,83 @@
+"""The persistent tile scheduler. The producer warp finds each work tile, and sends it to the consumers."""
+
+import torch
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ...._runtime import Buffer, Plan
+from ...._runtime.gluon import warpgroup_barrier
+from ...._runtime.pdl import pdl_wait_and_launch
+from ...common.records import Schedule, SeqlenParams
+from ...common.tile_scheduler import WorkTile, get_work_tile
+from .pipeline import Pipeline, consumer_release, consumer_wait, make_pipeline, producer_acquire, producer_commit
+
+COUNTERS = tl.constexpr(4)
+WORK_TILE_FIELDS = gl.constexpr(len(WorkTile._fields))
+
+
+@triton.jit
+def reset_counters(words: tl.tensor) -> None:
+    pdl_wait_and_launch()
+    tl.store(words + tl.arange(0, COUNTERS), 0)
+
+
+def plan_counters(plan: Plan) -> list[Buffer]:
+    """Return a few int32 counters that start at zero. Each call has its own, so calls on two streams share nothing."""
+    words = plan.empty((COUNTERS.value,), torch.int32)
+    plan.launch(reset_counters, (1,), words, num_warps=1, launch_pdl=True)
+    return [words[i].unaligned() for i in range(COUNTERS.value)]
+
+
+@gluon.constexpr_function
+def _word_layout(warps: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1], [32], [warps], [0])
+
+
+@gluon.jit
+def make_work_pipeline(CONSUMERS: gl.constexpr) -> Pipeline:
+    """Allocate a two-stage pipeline that carries a WorkTile, with one word for each field."""
+    words: gl.tuple = ()
+    for _ in gl.static_range(WORK_TILE_FIELDS):
+        words += (gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),)
+    return make_pipeline(words, 1, CONSUMERS)
+
+
+@gluon.jit
+def next_index(index: gl.tensor, counter: gl.tensor) -> gl.tensor:
+    """Return this thread block's next index: from the atomic counter if there is one, or else by a fixed stride."""
+    if counter is not None:
+        index = gl.atomic_add(counter, 1, sem="relaxed")
+    return index + gl.num_programs(0)
+
+
+@gluon.jit
+def find_work(
+    index: gl.tensor, counter: gl.tensor, schedule: Schedule, seqlens: SeqlenParams, cfg: gl.constexpr
+) -> gl.tuple:
+    """Return the first work tile that exists from `index` on, and its index. Its block is negative if none is left."""
+    work = WorkTile(0, 0, -1)
+    while (work.block < 0) & (index < schedule.total):
+        work = get_work_tile(index, schedule, seqlens, cfg)
+        if work.block < 0:
+            index = next_index(index, counter)
+    return work, index
+
+
+@gluon.jit
+def publish_work(work_pipeline: Pipeline, count: gl.tensor, work: WorkTile) -> None:
+    """Send a work tile to the consumers. A negative block tells them to stop."""
+    words = producer_acquire(work_pipeline, count)
+    for i in gl.static_range(WORK_TILE_FIELDS):
+        words[i].store(gl.full([1], work[i], gl.int32, _word_layout(gl.num_warps())))
+    producer_commit(work_pipeline, count)
+
+
+@gluon.jit
+def next_work(work_pipeline: Pipeline, count: gl.tensor) -> WorkTile:
+    """Wait for the next work tile from the producer."""
+    words = [gl.max(word.load(_word_layout(gl.num_warps())), 0) for word in consumer_wait(work_pipeline, count)]
+    warpgroup_barrier()
+    consumer_release(work_pipeline, count)
+    return WorkTile(words[0], words[1], words[2])

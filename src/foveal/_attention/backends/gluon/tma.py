@@ -1,0 +1,83 @@
+"""TMA tensor maps, among them maps that end where a sequence ends.
+
+TMA moves whole boxes, but reads zeros and writes nothing beyond a map's bounds. So a sequence's map has VIRTUAL_ROWS
+rows, and the sequence is placed at their end: its row r has the coordinate VIRTUAL_ROWS - length + r. Two more axes
+correct the address. One subtracts VIRTUAL_ROWS rows, by wrapping round 64 bits, and the other adds the offset of the
+sequence's end.
+
+A map cannot simply start before its tensor, because an access that is out of bounds still touches the base address.
+"""
+
+import math
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ...._runtime import Buffer, TensorMap
+from ...common.seqlen import SeqlenInfo, get_extent
+from .pipeline import Pipeline, load_stage
+
+VIRTUAL_ROWS = gl.constexpr(2**30)
+
+
+class TmaTensor(NamedTuple):
+    """A tensor that TMA loads or stores, tile by tile."""
+
+    maps: gl.tuple  # one for each chunk of a tile
+    batch: int = 0  # strides, in units of the stride of the axis that adds the offset
+    row: int = 0
+
+
+def dense_tma_tensor(tensor: Buffer, *boxes: tuple[int, ...], swizzled: bool = True) -> TmaTensor:
+    """Map a tensor with its own axes, once for each box. A box's shape gives the last axes, and the rest are one."""
+    strides = (*tensor.strides[:-1], 1)
+    padded = [(1,) * (tensor.ndim - len(tile)) + tile for tile in boxes]
+    return TmaTensor(
+        tuple(TensorMap(tensor, tensor.shape, strides, t, swizzled * _swizzle(tensor, t[-1])) for t in padded)
+    )
+
+
+def sequence_tma_tensor(tensor: Buffer, rows: int, chunks: tuple[int, ...]) -> TmaTensor:
+    """Map a (batch, length, heads, dim) tensor so that boxes of (rows, chunk) stop at the end of any sequence."""
+    batch_stride, row_stride, head_stride, _ = tensor.strides
+    step = math.gcd(batch_stride, row_stride)
+    shape = (VIRTUAL_ROWS.value + 1, 2**31 - 1, tensor.shape[2], VIRTUAL_ROWS.value, tensor.shape[3])
+    strides = (2**64 // VIRTUAL_ROWS.value - row_stride, step, head_stride, row_stride, 1)
+    maps = (TensorMap(tensor, shape, strides, (1, 1, 1, rows, width), _swizzle(tensor, width)) for width in chunks)
+    return TmaTensor(tuple(maps), batch_stride // max(step, 1), row_stride // max(step, 1))
+
+
+def stage_bytes(tensor: TmaTensor) -> int:
+    """Return the shared memory that one tile takes. An empty tuple stands for a tensor that is not loaded."""
+    return sum(math.prod(chunk.tile) * chunk.buffer.dtype.itemsize for chunk in tensor.maps) if tensor else 0
+
+
+def _swizzle(tensor: Buffer, width: int) -> int:
+    return min(width * tensor.dtype.itemsize, 128)
+
+
+@gluon.jit
+def sequence_coords(
+    tensor: TmaTensor, seqlen: SeqlenInfo, head: gl.tensor, row: gl.tensor, column: gl.constexpr, KEYS: gl.constexpr
+) -> gl.tuple:
+    """Return the five coordinates, in a `sequence_tma_tensor`, of the box at (row, column) of a sequence."""
+    batch, start, length = get_extent(seqlen, KEYS)
+    return VIRTUAL_ROWS, batch * tensor.batch + (start + length) * tensor.row, head, VIRTUAL_ROWS - length + row, column
+
+
+@gluon.jit
+def load_rows(
+    pipe: Pipeline,
+    count: gl.tensor,
+    tensor: TmaTensor,
+    seqlen: SeqlenInfo,
+    head: gl.tensor,
+    row: gl.tensor,
+    KEYS: gl.constexpr,
+) -> None:
+    """Fill a stage with the tile of a `sequence_tma_tensor` that starts at `row`. Rows past the sequence are zeros."""
+    coords: gl.tuple = ()
+    for i in gl.static_range(len(tensor.maps)):
+        coords += (sequence_coords(tensor, seqlen, head, row, i * tensor.maps[0].block_shape[4], KEYS),)
+    load_stage(pipe, count, tensor.maps, coords)

@@ -1,0 +1,211 @@
+"""The main loop of a consumer warpgroup in the forward kernel.
+
+Each step issues its block's Q K^T together with the previous block's P V, and takes the softmax while P V runs.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
+
+from ...._runtime.gluon import warpgroup_barrier
+from ...common.mask import Positions, apply_mask, block_at
+from ...common.records import BlockLists, Params
+from ...common.scores import apply_bias, apply_dropout, apply_softcap
+from ...common.softmax import SoftmaxState, init_softmax, online_softmax
+from ..gluon.pipeline import Pipeline, consumer_release, consumer_skip, consumer_wait, stage_buffers
+from . import mma
+from .mma import ROWS
+from .speculative_softmax import add_row_sums, none_overflowed, speculative_exp, thread_row_sums
+from .work_tile import ForwardTile, query_positions
+
+
+class ForwardPipelines(NamedTuple):
+    q: Pipeline
+    k: Pipeline
+    v: Pipeline
+    bias: gl.tuple  # a Pipeline with `staged_bias`, and otherwise empty
+
+
+class LoopState(NamedTuple):
+    """What a consumer carries from step to step."""
+
+    count: gl.tensor  # steps taken in all work tiles, which is the count of the K, V and bias pipelines
+    p: gl.tensor  # the previous step's (64, N) P, packed, which has not been multiplied by V yet
+    acc_o: gl.tuple  # (64, v_dim)
+    softmax: SoftmaxState
+
+
+@gluon.jit
+def _issue_qk(count: gl.tensor, tile: ForwardTile, pipes: ForwardPipelines) -> gl.tensor:
+    return mma.issue_ss(stage_buffers(pipes.q, tile.q_count), consumer_wait(pipes.k, count))
+
+
+@gluon.jit
+def issue_pv(state: LoopState, pipes: ForwardPipelines) -> gl.tuple:
+    """Issue O += P V for the previous step, and return the pending accumulator."""
+    v = consumer_wait(pipes.v, state.count - 1)
+    if v[0].dtype.is_fp8():  # The stage holds V^T.
+        v = mma.transposed(v)
+    return mma.issue_rs(state.acc_o, mma.unpacked(state.p, v[0].dtype), v)
+
+
+@gluon.jit
+def _qk_and_pv(state: LoopState, tile: ForwardTile, pipes: ForwardPipelines) -> gl.tuple:
+    """Return this step's (64, N) Q K^T, and the previous step's P V, which is still in flight."""
+    pending_s = _issue_qk(state.count, tile, pipes)
+    pending_o = issue_pv(state, pipes)
+    return warpgroup_mma_wait(len(pending_o), deps=[pending_s]), pending_o
+
+
+@gluon.jit
+def _staged_bias(pipes: ForwardPipelines, count: gl.tensor, acc_s: gl.tensor, WG: gl.constexpr) -> gl.tensor:
+    """Load this warpgroup's (64, N) bias in the layout of `acc_s`, and release its stage."""
+    bias = consumer_wait(pipes.bias, count)[WG].load(acc_s.type.layout)
+    warpgroup_barrier()
+    consumer_release(pipes.bias, count)
+    return bias
+
+
+@gluon.jit
+def _scores(
+    acc_s: gl.tensor,
+    count: gl.tensor,
+    step: gl.tensor,
+    tile: ForwardTile,
+    pipes: ForwardPipelines,
+    params: Params,
+    block_lists: BlockLists,
+    WG: gl.constexpr,
+    cfg: gl.constexpr,
+) -> gl.tuple:
+    """Return the (64, N) masked scores, and their Positions."""
+    start, needs_mask = block_at(tile.blocks, step, block_lists, cfg)
+    queries = query_positions(tile.work, pipes.q.buffers[0].dtype, WG, cfg)
+    pos = Positions(queries[:, None], mma.column_indices(start, acc_s)[None, :], tile.work.head)
+    bias = _staged_bias(pipes, count, acc_s, WG) if cfg.staged_bias else None
+    scores = apply_bias(apply_softcap(acc_s, tile.scales, params, cfg), bias, pos, tile.seqlen, tile.scales, params)
+    if needs_mask:
+        scores = apply_mask(scores, pos, tile.seqlen, params, cfg)
+    return scores, pos
+
+
+@gluon.jit
+def _pack_p(p: gl.tensor, pipes: ForwardPipelines, cfg: gl.constexpr) -> gl.tensor:
+    return mma.packed(mma.acc_to_operand(p, cfg.v_dim_chunks[0], pipes.q.buffers[0].dtype))
+
+
+@gluon.jit
+def _first_step(
+    count: gl.tensor,
+    tile: ForwardTile,
+    pipes: ForwardPipelines,
+    params: Params,
+    block_lists: BlockLists,
+    WG: gl.constexpr,
+    cfg: gl.constexpr,
+) -> LoopState:
+    """Wait for Q, and take the first block's softmax. There is no P V to overlap with it yet."""
+    consumer_wait(pipes.q, tile.q_count)
+    acc_s = warpgroup_mma_wait(0, deps=[_issue_qk(count, tile, pipes)])
+    consumer_release(pipes.k, count)
+    scores, pos = _scores(acc_s, count, 0, tile, pipes, params, block_lists, WG, cfg)
+    zeros = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, acc_s.type.layout))
+    p, _, softmax = online_softmax(scores, init_softmax(zeros), tile.scales, cfg)
+    packed_p = _pack_p(apply_dropout(p, (), pos, tile.seqlen, params, cfg), pipes, cfg)
+    return LoopState(count + 1, packed_p, mma.zeros(cfg.v_dim_chunks, pipes.q.buffers[0].dtype), softmax)
+
+
+@gluon.jit
+def _rescaling_step(
+    state: LoopState,
+    step: gl.tensor,
+    tile: ForwardTile,
+    pipes: ForwardPipelines,
+    params: Params,
+    block_lists: BlockLists,
+    WG: gl.constexpr,
+    cfg: gl.constexpr,
+) -> LoopState:
+    """Run one step of the usual online softmax, which updates row_max and rescales O."""
+    acc_s, pending_o = _qk_and_pv(state, tile, pipes)
+    consumer_release(pipes.k, state.count)
+    scores, pos = _scores(acc_s, state.count, step, tile, pipes, params, block_lists, WG, cfg)
+    p, rescale, softmax = online_softmax(scores, state.softmax, tile.scales, cfg)
+    p = apply_dropout(p, (), pos, tile.seqlen, params, cfg)
+    acc_o = mma.wait(pending_o)
+    consumer_release(pipes.v, state.count - 1)
+    acc_o = [chunk * mma.per_row(rescale, chunk) for chunk in acc_o]
+    return LoopState(state.count + 1, _pack_p(p, pipes, cfg), acc_o, softmax)
+
+
+@gluon.jit
+def _speculative_steps(
+    state: LoopState,
+    step: gl.tensor,
+    tile: ForwardTile,
+    pipes: ForwardPipelines,
+    params: Params,
+    block_lists: BlockLists,
+    WG: gl.constexpr,
+    cfg: gl.constexpr,
+) -> gl.tuple:
+    """Run steps without updating row_max until one overflows. Return the state and the next step to run.
+
+    The step that overflowed keeps its K and V stages, for the caller to redo it. Its P must be discarded.
+    """
+    count, packed_p, acc_o, softmax = state
+    partial_row_sum, safe = thread_row_sums(mma.zeros((cfg.tile_inner,), pipes.q.buffers[0].dtype)[0]), True
+    while safe & (step < tile.blocks.count):
+        acc_s, pending_o = _qk_and_pv(LoopState(count, packed_p, acc_o, softmax), tile, pipes)
+        scores, pos = _scores(acc_s, count, step, tile, pipes, params, block_lists, WG, cfg)
+        p = speculative_exp(scores, softmax, tile.scales)
+        block_sum = thread_row_sums(p)
+        p = apply_dropout(p, (), pos, tile.seqlen, params, cfg)
+        safe = none_overflowed(block_sum, WG)  # The vote stops ptxas from moving the wait above the softmax.
+        acc_o = mma.wait(pending_o)
+        packed_p = _pack_p(p, pipes, cfg)
+        consumer_release(pipes.k, count, safe)
+        consumer_release(pipes.v, count - 1, safe)
+        partial_row_sum += gl.where(safe, block_sum, 0.0)
+        count += safe.to(gl.int32)
+        step += safe.to(gl.int32)
+    return LoopState(count, packed_p, acc_o, add_row_sums(softmax, partial_row_sum)), step
+
+
+@gluon.jit
+def mainloop(
+    count: gl.tensor,
+    tile: ForwardTile,
+    pipes: ForwardPipelines,
+    params: Params,
+    block_lists: BlockLists,
+    WG: gl.constexpr,
+    cfg: gl.constexpr,
+) -> LoopState:
+    """Run over a tile's key blocks. The caller issues the last P V, and releases Q and the last V stage."""
+    state = _first_step(count, tile, pipes, params, block_lists, WG, cfg)
+    if cfg.speculative:
+        step = 1
+        while step < tile.blocks.count:
+            state, step = _speculative_steps(state, step, tile, pipes, params, block_lists, WG, cfg)
+            if step < tile.blocks.count:
+                # The previous P V is already in O, so the step is redone with a P of zero.
+                redo = LoopState(state.count, gl.zeros_like(state.p), state.acc_o, state.softmax)
+                state = _rescaling_step(redo, step, tile, pipes, params, block_lists, WG, cfg)
+                step += 1
+    else:
+        for step in range(1, tile.blocks.count):
+            state = _rescaling_step(state, step, tile, pipes, params, block_lists, WG, cfg)
+    return state
+
+
+@gluon.jit
+def skip_steps(pipes: ForwardPipelines, first: gl.tensor, stop: gl.tensor, cfg: gl.constexpr) -> None:
+    """Release the stages from count `first` to `stop`, which only the other warpgroups need."""
+    for count in range(first, stop):
+        consumer_skip(pipes.k, count)
+        if cfg.staged_bias:
+            consumer_skip(pipes.bias, count)
+        consumer_skip(pipes.v, count)

@@ -1,0 +1,115 @@
+"""The gradient of a bias.
+
+Each thread block takes one tile of the bias, and recomputes dS for every tile of scores that it was broadcast to. So
+the sum needs no temporary and no atomics.
+"""
+
+from dataclasses import replace
+
+import triton
+import triton.language as tl
+
+from ..._runtime import Buffer, Divisible, Plan, cdiv
+from ..problem import Incoming, Operands
+from . import tiles
+from .bwd_preprocess import load_row_stats, row_stats_offset
+from .mask import Positions, apply_mask, key_bounds
+from .params import view
+from .records import Config, Params, RowStats, View
+from .scores import apply_bias, apply_dropout, apply_softcap, get_scales, recompute_p, softmax_backward
+from .seqlen import SeqlenInfo, get_seqlen_info
+
+
+@triton.jit
+def _tile_gradient(
+    inputs: tl.tuple, row_stats: RowStats, pos: Positions, seqlen: SeqlenInfo, params: Params, cfg: tl.constexpr
+) -> tl.tensor:
+    """Return the (M, N) gradient of the scores of (M,) queries and (N,) keys. It is zero outside the sequence."""
+    q, k, v, dout = inputs
+    query, key, head = pos
+    kv_head = head // params.group
+    valid_q = (query >= 0) & (query < seqlen.q_length)
+    valid_k = (key >= 0) & (key < seqlen.k_length)
+    queries = _load(q, seqlen.q_batch, head, seqlen.q_start + query, valid_q, cfg.head_dim_chunks, cfg.dim)
+    douts = _load(dout, seqlen.q_batch, head, seqlen.q_start + query, valid_q, cfg.v_dim_chunks, cfg.v_dim)
+    keys = _load(k, seqlen.k_batch, kv_head, seqlen.k_start + key, valid_k, cfg.head_dim_chunks, cfg.dim)
+    values = _load(v, seqlen.k_batch, kv_head, seqlen.k_start + key, valid_k, cfg.v_dim_chunks, cfg.v_dim)
+    rows = row_stats_offset(row_stats, head, seqlen, params) + tl.where(valid_q, query, 0)[:, None]
+    row_max, lse_log2, delta = load_row_stats(row_stats, rows)
+    pos_2d = Positions(query[:, None], key[None, :], head)
+    scales = get_scales(params, seqlen, kv_head)
+    tanh = apply_softcap(tiles.matmul_nt(queries, keys, cfg), scales, params, cfg)
+    scores = apply_bias(tanh, None, pos_2d, seqlen, scales, params)
+    p = recompute_p(apply_mask(scores, pos_2d, seqlen, params, cfg) - row_max, lse_log2, scales, cfg)
+    p_dropped = apply_dropout(p, (), pos_2d, seqlen, params, cfg)
+    ds = softmax_backward(p, p_dropped, tiles.matmul_nt(douts, values, cfg), delta, params)
+    return tl.where(valid_q[:, None] & valid_k[None, :], ds, 0.0)
+
+
+@triton.jit
+def _load(
+    tensor: View,
+    batch: tl.tensor,
+    head: tl.tensor,
+    rows: tl.tensor,
+    valid: tl.tensor,
+    CHUNKS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tl.tuple:
+    return tiles.load(tiles.row_pointers(tensor, batch, head, 0, rows), valid, tensor.dim, CHUNKS, DIM)
+
+
+@triton.jit
+def _broadcast_range(index: tl.tensor, size: int, full: tl.tensor) -> tl.tuple:
+    """Return the range that one index on an axis of the bias stands for: all of `full` if the axis has size one."""
+    return index, tl.where(size == 1, full, index + 1)
+
+
+@triton.jit
+def bias_grad_kernel(
+    inputs: tl.tuple, row_stats: RowStats, dbias: tl.tensor, shape: tl.tuple, params: Params, cfg: tl.constexpr
+) -> None:
+    batches, heads, rows, columns = shape
+    row_tiles, column_tiles = tl.cdiv(rows, cfg.tile_outer), tl.cdiv(columns, cfg.tile_inner)
+    plane, tile = tl.program_id(0) // (row_tiles * column_tiles), tl.program_id(0) % (row_tiles * column_tiles)
+    first_seq, last_seq = _broadcast_range(plane // heads, batches, params.seqlens.sequences)
+    first_head, last_head = _broadcast_range(plane % heads, heads, params.heads)
+    first_m, last_m = _broadcast_range(tile // column_tiles, rows, tl.cdiv(params.seqlens.queries, cfg.tile_outer))
+    first_n, last_n = _broadcast_range(tile % column_tiles, columns, tl.cdiv(params.seqlens.keys, cfg.tile_inner))
+    acc = tl.zeros([cfg.tile_outer, cfg.tile_inner], tl.float32)
+    for seq_idx in range(first_seq, last_seq):
+        seqlen = get_seqlen_info(params.seqlens, tl.cast(seq_idx, tl.int32))
+        for m in range(first_m, last_m):
+            query = m * cfg.tile_outer - seqlen.q_start
+            last_query = tl.minimum(query + cfg.tile_outer, seqlen.q_length) - 1
+            start = key_bounds(tl.maximum(query, 0), seqlen, params.local).start
+            stop = tl.where(last_query >= tl.maximum(query, 0), key_bounds(last_query, seqlen, params.local).stop, 0)
+            low = tl.maximum(first_n, (seqlen.k_start + start) // cfg.tile_inner)
+            high = tl.where(stop > 0, tl.minimum(last_n, tl.cdiv(seqlen.k_start + stop, cfg.tile_inner)), 0)
+            for n in range(low, high):
+                key = n * cfg.tile_inner - seqlen.k_start
+                for head in range(first_head, last_head):
+                    pos = Positions(query + tl.arange(0, cfg.tile_outer), key + tl.arange(0, cfg.tile_inner), head)
+                    acc += _tile_gradient(inputs, row_stats, pos, seqlen, params, cfg)
+    if rows == 1:
+        acc = tl.broadcast_to(tl.sum(acc, 0)[None, :], acc.shape)
+    if columns == 1:
+        acc = tl.broadcast_to(tl.sum(acc, 1)[:, None], acc.shape)
+    row = first_m * cfg.tile_outer + tl.arange(0, cfg.tile_outer)[:, None]
+    column = first_n * cfg.tile_inner + tl.arange(0, cfg.tile_inner)[None, :]
+    tl.store(dbias + (plane.to(tl.int64) * rows + row) * columns + column, acc, (row < rows) & (column < columns))
+
+
+def plan_bias_grad(
+    plan: Plan, operands: Operands, incoming: Incoming, row_stats: RowStats, params: Params, cfg: Config
+) -> Buffer:
+    row_bytes = (sum(cfg.head_dim_chunks) + sum(cfg.v_dim_chunks)) * operands.q.dtype.itemsize
+    size = 64 if row_bytes <= 512 and operands.q.dtype.itemsize == 2 else 32 if row_bytes <= 1024 else 16
+    cfg = replace(cfg, tile_outer=size, tile_inner=size, kv_outer=False)
+    batches, heads, rows, columns = operands.bias.shape
+    dbias = plan.empty(operands.bias.shape, operands.bias.dtype)
+    inputs = tuple(map(view, (operands.q, operands.k, operands.v, incoming.dout)))
+    grid = (batches * heads * cdiv(rows, size) * cdiv(columns, size),)
+    shape = (batches, heads, rows, Divisible(columns))
+    plan.launch(bias_grad_kernel, grid, inputs, row_stats, dbias, shape, params, cfg, num_stages=1, unpipelined=True)
+    return dbias

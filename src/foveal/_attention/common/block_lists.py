@@ -1,0 +1,66 @@
+"""Read a mask tensor once, to list for each outer tile the inner blocks in which anything is visible.
+
+A list holds its length, then an entry for each block: twice the block's number, plus one if it needs masking.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from ..._runtime import Int64, Plan, cdiv
+from ..problem import Operands
+from .mask import Positions, block_at, block_list_offset, load_score_tensor, local_block_range
+from .records import BlockLists, Config, Params, Schedule
+from .seqlen import get_seqlen_info
+from .tile_scheduler import get_work_tile, query_and_head
+
+
+@triton.jit
+def build_block_lists(block_lists: BlockLists, params: Params, schedule: Schedule, cfg: tl.constexpr) -> None:
+    """Write the list of one outer tile."""
+    work = get_work_tile(tl.program_id(0), schedule, params.seqlens, cfg)
+    if work.block < 0:
+        return
+    seqlen = get_seqlen_info(params.seqlens, work.sequence)
+    outer, head = query_and_head(work, schedule, tl.arange(0, cfg.tile_outer)[:, None], cfg)
+    blocks = local_block_range(work.block * cfg.tile_outer, cfg.tile_outer, seqlen, params.local, cfg)
+    first_head = work.head * schedule.heads_per_block
+    entries = block_lists.lists + block_list_offset(block_lists, work, first_head, params.seqlens, cfg)
+    count = 0
+    for step in tl.range(blocks.count, num_stages=4):
+        start, needs_mask = block_at(blocks, step, None, cfg)
+        inner = start + tl.arange(0, cfg.tile_inner)[None, :]
+        pos = Positions(inner if cfg.kv_outer else outer, outer if cfg.kv_outer else inner, head)
+        mask = load_score_tensor(params.mask, pos, seqlen, params.seqlens)
+        visible = tl.sum(mask.to(tl.int32))
+        needs_mask |= visible < mask.numel
+        tl.store(entries + 1 + count, start // cfg.tile_inner * 2 + needs_mask.to(tl.int32), visible > 0)
+        count += (visible > 0).to(tl.int32)
+    if count == 0:  # List one fully masked block, for kernels whose main loop runs at least once.
+        tl.store(entries + 1, 1)
+    tl.store(entries, count)
+
+
+def plan_block_lists(
+    plan: Plan, operands: Operands, params: Params, schedule: Schedule, cfg: Config
+) -> BlockLists | None:
+    """Launch the kernel that builds the lists for this tiling, or return None if there is no mask."""
+    if operands.mask is None:
+        return None
+    heads_per_block = 1 if cfg.kv_outer else schedule.heads_per_block
+    heads = cdiv(operands.mask.shape[1], heads_per_block)
+    packed = (operands.cu_seqlens_k if cfg.kv_outer else operands.cu_seqlens_q) is not None
+    sequences = 1 if packed or (operands.mask.shape[0] == 1 and not operands.ragged) else operands.sequences
+    length = 1 + cdiv(operands.q.shape[1] if cfg.kv_outer else operands.key_positions, cfg.tile_inner)
+    # Lists are indexed by query head, so of the heads that share a tile only the first uses its list.
+    shape = (sequences, operands.mask.shape[1], schedule.tiles, length)
+    strides = [Int64(math.prod(shape[axis + 1 :]) if shape[axis] > 1 else 0) for axis in range(3)]
+    block_lists = BlockLists(plan.empty(shape, torch.int32), *strides)
+    total = sequences * heads * schedule.tiles
+    schedule = Schedule(
+        total, schedule.tiles, heads, heads_per_block, swizzled_heads=heads - 1 if packed else sequences * heads
+    )
+    plan.launch(build_block_lists, (total,), block_lists, params, schedule, cfg, num_warps=8)
+    return block_lists

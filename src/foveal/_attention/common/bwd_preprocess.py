@@ -1,0 +1,191 @@
+"""The kernel that runs before the backward pass, and writes three statistics for each query.
+
+P is exp2((score - row_max) * scale_log2 - lse_log2), and delta is out . dout - dlse. With the row's true maximum as
+row_max, P is exact however large the scores are. A kernel that wants to skip the subtraction passes a flag,
+`needs_max`. Then row_max is zero and lse_log2 is the whole LSE, except in rows with a very large maximum, which set the
+flag.
+
+With dropout, two more planes hold the query's dropout key, so that it is loaded with the statistics. Each sequence is
+padded to whole tiles with statistics that make P zero, so that kernels load them without a mask.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ..._runtime import Buffer, Divisible, Int64, Plan
+from ..._runtime.pdl import pdl_wait_and_launch, supports_pdl
+from ..problem import Incoming, Operands
+from . import tiles
+from .params import view
+from .records import Config, Params, RowOutputs, RowStats, Schedule, View
+from .scores import LOG2E, dropout_row_words
+from .seqlen import SeqlenInfo, get_seqlen_info, packed_first_block
+from .tile_scheduler import get_work_tile, make_schedule
+
+STATS_PADDING = tl.constexpr(128)
+SLICE = tl.constexpr(32)
+LARGEST_LSE_LOG2 = tl.constexpr(1024.0)  # up to here, the ulp of lse_log2 in fp32 is at most an eighth of P's in fp16
+
+
+class RowVector(NamedTuple):
+    """The pointer and the strides of a (B, H, Lq) tensor."""
+
+    base: tl.tensor
+    batch: int
+    head: int
+    row: int
+
+
+@triton.jit
+def row_stats_first_row(seqlen: SeqlenInfo, params: Params) -> tl.tensor:
+    """Return where a sequence starts on the last axis of the statistics."""
+    block = packed_first_block(params.seqlens.cu_seqlens_q, seqlen.seq_idx, params.seqlens.queries, STATS_PADDING, 1)
+    return block * STATS_PADDING
+
+
+@triton.jit
+def row_stats_offset(row_stats: RowStats, head: tl.tensor, seqlen: SeqlenInfo, params: Params) -> tl.tensor:
+    """Return the offset in one plane of a sequence's first query, for one head."""
+    return (seqlen.q_batch.to(tl.int64) * params.heads + head) * row_stats.rows + row_stats_first_row(seqlen, params)
+
+
+@triton.jit
+def load_row_stats(row_stats: RowStats, offset: tl.tensor) -> tl.tuple:
+    """Return row_max, lse_log2 and delta, each shaped as `offset`."""
+    pointers = row_stats.base + offset
+    return tl.load(pointers), tl.load(pointers + row_stats.plane), tl.load(pointers + row_stats.plane + row_stats.plane)
+
+
+@triton.jit
+def dq_accum_pointers(
+    row_stats: RowStats, query: tl.tensor, head: tl.tensor, seqlen: SeqlenInfo, params: Params, cfg: tl.constexpr
+) -> tl.tensor:
+    """Return pointers to the queries' rows in the dQ accumulator, shaped as `query`."""
+    width: tl.constexpr = cfg.head_dim_chunks[0] + (cfg.head_dim_chunks[1] if len(cfg.head_dim_chunks) > 1 else 0)
+    return row_stats.dq_accum + (row_stats_offset(row_stats, head, seqlen, params) + query) * width
+
+
+@triton.jit
+def _load_rows(
+    vector: RowVector, query: tl.tensor, head: tl.tensor, seqlen: SeqlenInfo, other: tl.constexpr
+) -> tl.tensor:
+    pointers = vector.base + seqlen.q_batch * vector.batch + head * vector.head
+    return tl.load(pointers + (seqlen.q_start + query) * vector.row, query < seqlen.q_length, other).to(tl.float32)
+
+
+@triton.jit
+def _rows(tensor: View, query: tl.tensor, head: tl.tensor, seqlen: SeqlenInfo) -> tl.tensor:
+    return tiles.row_pointers(tensor, seqlen.q_batch, head, seqlen.q_start, query)
+
+
+@triton.jit
+def _out_dot_dout(
+    out: View, dout: View, query: tl.tensor, head: tl.tensor, seqlen: SeqlenInfo, cfg: tl.constexpr
+) -> tl.tensor:
+    valid = query < seqlen.q_length
+    values = tiles.load(_rows(out, query, head, seqlen), valid, out.dim, cfg.v_dim_chunks, cfg.v_dim)
+    gradients = tiles.load(_rows(dout, query, head, seqlen), valid, dout.dim, cfg.v_dim_chunks, cfg.v_dim)
+    total = tl.zeros([SLICE], tl.float32)
+    for i in tl.static_range(len(values)):
+        total += tl.sum(values[i].to(tl.float32) * gradients[i].to(tl.float32), 1)
+    return total
+
+
+@triton.jit
+def bwd_preprocess(
+    out: View,
+    dout: View,
+    dlse: RowVector,
+    saved: RowOutputs,
+    row_stats: RowStats,
+    needs_max: tl.tensor,
+    dsink_partials: tl.tensor,
+    params: Params,
+    schedule: Schedule,
+    cfg: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Write the statistics of SLICE queries, zero their dQ accumulator, and write their part of the sink's gradient."""
+    if PDL:
+        pdl_wait_and_launch()
+    SLICES: tl.constexpr = STATS_PADDING // SLICE
+    index, part = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES
+    work = get_work_tile(index, schedule, params.seqlens, cfg)
+    dsink = 0.0
+    if work.block >= 0:
+        seqlen = get_seqlen_info(params.seqlens, work.sequence)
+        query = work.block * STATS_PADDING + part * SLICE + tl.arange(0, SLICE)
+        delta = _out_dot_dout(out, dout, query, work.head, seqlen, cfg)
+        if dlse is not None:
+            delta -= _load_rows(dlse, query, work.head, seqlen, 0.0)
+        lse = _load_rows(saved.lse, query, work.head, seqlen, float("-inf"))
+        empty = tl.abs(lse) == float("inf")
+        if saved.row_max is not None:
+            saved_max = _load_rows(saved.row_max, query, work.head, seqlen, 0.0)
+            log_sum = _load_rows(saved.log_sum, query, work.head, seqlen, float("inf"))
+        else:
+            saved_max = tl.where(empty, 0.0, lse / params.score.softmax_scale)
+            log_sum = tl.where(empty, float("inf"), 0.0)
+        row_max = saved_max
+        if needs_max is not None:
+            large = tl.abs(saved_max) * (params.score.softmax_scale * LOG2E) > LARGEST_LSE_LOG2
+            row_max = tl.where(large, saved_max, 0.0)
+            tl.store(needs_max + query * 0, 1, large)
+        pointers = row_stats.base + row_stats_offset(row_stats, work.head, seqlen, params) + query
+        tl.store(pointers, row_max)
+        tl.store(pointers + row_stats.plane, log_sum + (saved_max - row_max) * (params.score.softmax_scale * LOG2E))
+        tl.store(pointers + row_stats.plane + row_stats.plane, tl.where(log_sum == float("inf"), 0.0, delta))
+        if params.dropout is not None:
+            words = dropout_row_words(query, work.head, seqlen, params)
+            for i in tl.static_range(2):
+                tl.store(pointers + (3 + i) * tl.cast(row_stats.plane, tl.int64), words[i].to(tl.float32, bitcast=True))
+        if row_stats.dq_accum is not None:
+            rows = dq_accum_pointers(row_stats, query, work.head, seqlen, params, cfg)[:, None]
+            for i in tl.static_range(len(cfg.head_dim_chunks)):
+                tl.store(rows + i * cfg.head_dim_chunks[0] + tl.arange(0, cfg.head_dim_chunks[i])[None, :], 0.0)
+        if dsink_partials is not None:
+            logits = params.score.sink_logits
+            sink = tl.load(logits.base + work.head * logits.stride).to(tl.float32)
+            dsink = -tl.sum(tl.where(empty, 0.0, tl.exp2((sink - lse) * LOG2E) * delta))
+    if dsink_partials is not None:
+        # This schedule has all the heads in one section, so the head varies fastest.
+        tl.store(
+            dsink_partials + (index // schedule.heads * SLICES + part) * schedule.heads + index % schedule.heads, dsink
+        )
+
+
+def plan_bwd_preprocess(
+    plan: Plan,
+    operands: Operands,
+    incoming: Incoming,
+    params: Params,
+    cfg: Config,
+    accumulates_dq: bool = False,
+    needs_max: Buffer | None = None,
+) -> tuple[RowStats, Buffer | None]:
+    """Return the statistics, and the partial sums of the sink logits' gradient, `(parts, H)`."""
+    batch, heads, _ = operands.lse_shape
+    cfg = replace(cfg, tile_outer=STATS_PADDING.value, tile_inner=0, kv_outer=False)
+    schedule = make_schedule(operands, cfg)._replace(swizzled_heads=0)
+    rows = schedule.tiles * STATS_PADDING.value
+    planes = plan.empty((3 if params.dropout is None else 5, batch, heads, rows), torch.float32)
+    dq_accum = plan.empty((batch, heads, rows, sum(cfg.head_dim_chunks)), torch.float32) if accumulates_dq else None
+    row_stats = RowStats(planes, Divisible(batch * heads * rows), Divisible(rows), dq_accum)
+    blocks = schedule.total * STATS_PADDING.value // SLICE.value
+    dsink_partials = None if operands.sink_logits is None else plan.empty((blocks // heads, heads), torch.float32)
+    stats = (None, None) if incoming.stats is None else (incoming.stats[0], incoming.stats[1])
+    saved = RowOutputs(*map(_row_vector, (incoming.lse, *stats)))
+    tensors = (view(incoming.out), view(incoming.dout), _row_vector(incoming.dlse), saved, row_stats)
+    pdl = supports_pdl(plan.device)
+    plan.launch(
+        bwd_preprocess, (blocks,), *tensors, needs_max, dsink_partials, params, schedule, cfg, pdl, launch_pdl=pdl
+    )
+    return row_stats, dsink_partials
+
+
+def _row_vector(buffer: Buffer | None) -> RowVector | None:
+    return None if buffer is None else RowVector(buffer.unaligned(), *map(Int64, buffer.strides))

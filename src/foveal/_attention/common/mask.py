@@ -1,0 +1,206 @@
+"""Which keys each query sees: first block by block, to skip work, then score by score in the partial blocks."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .records import BlockLists, LocalMask, Params, ScoreTensor, SeqlenParams
+from .seqlen import SeqlenInfo, clamp_unsigned
+from .tile_scheduler import WorkTile, outer_first_block
+
+NEVER = tl.constexpr(2**31 - 1)
+
+
+class Bounds(NamedTuple):
+    """The range of keys that a query sees, or of queries that see a key, before the window's left side applies."""
+
+    start: tl.tensor
+    stop: tl.tensor
+    window_edge: tl.tensor  # `start` or `stop` with the window's left side applied, which sink tokens escape
+
+
+class BlockList(NamedTuple):
+    """One outer tile's list. If wrong offsets make sequences overlap it may hold anything, so entries are clamped."""
+
+    offset: tl.tensor
+    last_block: tl.tensor
+
+
+class BlockRange(NamedTuple):
+    """The inner blocks that an outer tile visits: the first `sink_blocks`, then a run from `first`, `count` in all."""
+
+    count: tl.tensor
+    sink_blocks: tl.tensor
+    first: tl.tensor
+    unmasked_start: tl.tensor  # the local mask hides nothing between these two positions
+    unmasked_stop: tl.tensor
+    block_list: tl.tuple  # a BlockList, or empty if there is no mask tensor
+
+
+class Positions(NamedTuple):
+    """The positions in the sequence of a tile of scores. Each field broadcasts to (M, N)."""
+
+    query: tl.tensor
+    key: tl.tensor
+    head: tl.tensor
+
+
+@triton.jit
+def key_bounds(query: tl.tensor, seqlen: SeqlenInfo, local: LocalMask) -> Bounds:
+    """Return the keys that each query sees. The fields are shaped as `query`."""
+    diagonal = query + seqlen.diagonal
+    start = query * 0
+    stop = start + seqlen.k_length
+    if local.right is not None:
+        stop = tl.minimum(stop, tl.maximum(diagonal + local.right + 1, 0))
+    if local.chunk is not None:
+        start = tl.maximum(diagonal, 0) // local.chunk * local.chunk
+        stop = tl.where(diagonal < 0, 0, tl.minimum(stop, start + local.chunk))
+    return Bounds(start, stop, start if local.left is None else tl.maximum(start, diagonal - local.left))
+
+
+@triton.jit
+def query_bounds(key: tl.tensor, seqlen: SeqlenInfo, local: LocalMask) -> Bounds:
+    """Return the queries that see each key. The fields are shaped as `key`."""
+    diagonal = key - seqlen.diagonal
+    start = key * 0
+    stop = tl.where(key < seqlen.k_length, seqlen.q_length, 0)
+    if local.right is not None:
+        start = tl.maximum(start, diagonal - local.right)
+    if local.chunk is not None:
+        chunk_start = diagonal - key % local.chunk
+        start = tl.maximum(start, chunk_start)
+        stop = tl.minimum(stop, chunk_start + local.chunk)
+    return Bounds(start, stop, stop if local.left is None else tl.minimum(stop, diagonal + local.left + 1))
+
+
+@triton.jit
+def local_block_range(
+    first_row: tl.tensor, ROWS: tl.constexpr, seqlen: SeqlenInfo, local: LocalMask, cfg: tl.constexpr
+) -> BlockRange:
+    """Return the inner blocks that the local mask leaves to ROWS outer rows from `first_row`."""
+    sink_blocks = first_row * 0
+    if cfg.kv_outer:
+        low = query_bounds(first_row, seqlen, local)
+        high = query_bounds(tl.minimum(first_row + ROWS, seqlen.k_length) - 1, seqlen, local)
+        start, stop = low.start, high.window_edge
+        if local.sink_tokens is not None:
+            stop = tl.where(first_row < local.sink_tokens, high.stop, stop)
+        unmasked_start, unmasked_stop = high.start, tl.where(first_row + ROWS <= seqlen.k_length, low.window_edge, 0)
+    else:
+        low = key_bounds(first_row // cfg.pack_gqa, seqlen, local)
+        high = key_bounds(tl.minimum((first_row + ROWS - 1) // cfg.pack_gqa, seqlen.q_length - 1), seqlen, local)
+        start, stop = low.window_edge, high.stop
+        unmasked_start, unmasked_stop = high.window_edge, low.stop
+    stop = tl.maximum(stop, 0)
+    first = tl.minimum(start, stop) // cfg.tile_inner
+    if not cfg.kv_outer and local.sink_tokens is not None:
+        sink_blocks = tl.where(
+            low.start < local.sink_tokens, tl.minimum(tl.cdiv(local.sink_tokens, cfg.tile_inner), first), 0
+        )
+    count = sink_blocks + tl.cdiv(stop, cfg.tile_inner) - first
+    return BlockRange(count, sink_blocks, first, unmasked_start, unmasked_stop, ())
+
+
+@triton.jit
+def block_list_offset(
+    block_lists: BlockLists, work: WorkTile, head: tl.tensor, seqlens: SeqlenParams, cfg: tl.constexpr
+) -> tl.tensor:
+    block = outer_first_block(seqlens, work.sequence, cfg) + work.block
+    return (
+        work.sequence * block_lists.sequence_stride + head * block_lists.head_stride + block * block_lists.tile_stride
+    )
+
+
+@triton.jit
+def get_block_range(
+    work: WorkTile, head: tl.tensor, seqlen: SeqlenInfo, params: Params, block_lists: BlockLists, cfg: tl.constexpr
+) -> BlockRange:
+    """Return the inner blocks that a work tile visits, from its block list if there is one."""
+    blocks = local_block_range(work.block * cfg.tile_outer, cfg.tile_outer, seqlen, params.local, cfg)
+    if block_lists is None:
+        return blocks
+    else:
+        inner_length = seqlen.q_length if cfg.kv_outer else seqlen.k_length
+        block_list = BlockList(
+            block_list_offset(block_lists, work, head, params.seqlens, cfg),
+            tl.maximum(inner_length - 1, 0) // cfg.tile_inner,
+        )
+        count = clamp_unsigned(tl.load(block_lists.lists + block_list.offset), blocks.count).to(tl.int32)
+        return BlockRange(
+            count, blocks.sink_blocks, blocks.first, blocks.unmasked_start, blocks.unmasked_stop, block_list
+        )
+
+
+@triton.jit
+def warpgroup_range(
+    blocks: BlockRange,
+    first_row: tl.tensor,
+    ROWS: tl.constexpr,
+    seqlen: SeqlenInfo,
+    local: LocalMask,
+    cfg: tl.constexpr,
+) -> BlockRange:
+    """Narrow a tile's range to one warpgroup's queries, which may end sooner and mask less. Not for block lists."""
+    narrow = local_block_range(first_row, ROWS, seqlen, local, cfg)
+    count = blocks.sink_blocks + (narrow.first + narrow.count - narrow.sink_blocks) - blocks.first
+    count = tl.where(first_row < seqlen.q_length, count, 0)
+    return BlockRange(
+        tl.minimum(count, blocks.count),
+        blocks.sink_blocks,
+        blocks.first,
+        narrow.unmasked_start,
+        narrow.unmasked_stop,
+        blocks.block_list,
+    )
+
+
+@triton.jit
+def block_at(blocks: BlockRange, step: tl.tensor, block_lists: BlockLists, cfg: tl.constexpr) -> tl.tuple:
+    """Return the first row of the main loop's `step`th inner block, and whether that block needs masking."""
+    if block_lists is None:
+        start = tl.where(step < blocks.sink_blocks, step, blocks.first + step - blocks.sink_blocks) * cfg.tile_inner
+        return start, (start < blocks.unmasked_start) | (start + cfg.tile_inner > blocks.unmasked_stop)
+    else:
+        entry = tl.load(block_lists.lists + blocks.block_list.offset + 1 + step)
+        return clamp_unsigned(entry >> 1, blocks.block_list.last_block).to(tl.int32) * cfg.tile_inner, (entry & 1) != 0
+
+
+@triton.jit
+def load_score_tensor(tensor: ScoreTensor, pos: Positions, seqlen: SeqlenInfo, seqlens: SeqlenParams) -> tl.tensor:
+    """Load the entries of a mask or a bias at `pos`. The result broadcasts to (M, N).
+
+    The load is bounded by the tensor. Bounding it by the sequence, whose length may be odd, would stop vectorisation.
+    """
+    column = seqlen.k_start + pos.key
+    pointers = tensor.base + seqlen.q_batch * tensor.batch + pos.head * tensor.head
+    if tensor.rows_differ:
+        pointers += tl.minimum(seqlen.q_start + pos.query, seqlens.queries - 1) * tensor.row
+    return tl.load(pointers + column * tensor.column, column < tensor.columns, 0)
+
+
+@triton.jit
+def apply_mask(scores: tl.tensor, pos: Positions, seqlen: SeqlenInfo, params: Params, cfg: tl.constexpr) -> tl.tensor:
+    """Set the masked entries of (M, N) scores to -inf."""
+    if cfg.kv_outer:
+        bounds = query_bounds(pos.key, seqlen, params.local)
+        stop = bounds.window_edge
+        if params.local.sink_tokens is not None:
+            stop = tl.where(pos.key < params.local.sink_tokens, bounds.stop, stop)
+        visible = tl.where(stop > 0, bounds.start, NEVER) <= pos.query
+        # Queries past the sequence's end have row statistics that make P zero, unless the bias holds a NaN there.
+        if params.local.left is not None or params.local.chunk is not None or params.score.bias is not None:
+            visible &= pos.query < stop
+    else:
+        bounds = key_bounds(pos.query, seqlen, params.local)
+        visible = pos.key < bounds.stop
+        if params.local.sink_tokens is not None:
+            visible &= (bounds.window_edge <= pos.key) | (
+                (bounds.start <= pos.key) & (pos.key < params.local.sink_tokens)
+            )
+        elif params.local.left is not None or params.local.chunk is not None:
+            visible &= bounds.window_edge <= pos.key
+    if params.mask is not None:
+        visible &= load_score_tensor(params.mask, pos, seqlen, params.seqlens)
+    return tl.where(visible, scores, float("-inf"))

@@ -1,0 +1,155 @@
+"""Turn a normalised call into the records that kernels are given."""
+
+import math
+from typing import Any
+
+import torch
+
+from ..._runtime import Buffer, Device, Divisible, Int64, Plan, next_power_of_2
+from ..dropout import keep_gain, keep_threshold
+from ..problem import FP8, UNBOUNDED, Operands, Options, Result
+from .records import (
+    Config,
+    Dropout,
+    LocalMask,
+    Params,
+    RowOutputs,
+    ScoreParams,
+    ScoreTensor,
+    SeqlenParams,
+    Table,
+    Vector,
+    View,
+)
+
+
+def view(buffer: Buffer) -> View:
+    return View(buffer, *buffer.strides)
+
+
+def split_head_dim(dim: int, min_chunk: int) -> tuple[int, ...]:
+    """Return one or two powers of two that cover a head dim with little padding."""
+    whole = max(next_power_of_2(dim), min_chunk)
+    rest = max(next_power_of_2(dim - whole // 2), min_chunk // 2, 16)
+    return (whole // 2, rest) if whole // 2 >= min_chunk and rest < whole // 2 else (whole,)
+
+
+def make_config(
+    operands: Operands, options: Options, device: Device, min_chunk: int, precision: str = "ieee"
+) -> Config:
+    """Return a Config with everything but the tile sizes, which are the backend's choice."""
+    dim, v_dim, narrow = operands.q.shape[3], operands.v.shape[3], operands.q.dtype.itemsize < 4
+    # If scale * log2(e) exceeded one, a finite row_max could overflow when it is scaled.
+    bounded = options.softcap > 0 or abs(options.scale) <= math.log(2)
+    fp8 = operands.q.dtype == FP8
+    mma_k = 32 if fp8 else 16
+    chunks, v_chunks = (tuple(max(chunk, mma_k) for chunk in split_head_dim(d, min_chunk)) for d in (dim, v_dim))
+    return Config(
+        tile_outer=0,
+        tile_inner=0,
+        dim=dim,
+        v_dim=v_dim,
+        head_dim_chunks=chunks,
+        v_dim_chunks=v_chunks,
+        page_size=0 if operands.page_table is None else operands.k.shape[1],
+        fused_exp=narrow and bounded and options.scale != 0 and not _adds_to_scores(operands),
+        max_offset=8.0 if fp8 else 0.0,
+        fast_tanh=narrow and not device.interpreted,
+        interpreted=device.interpreted,
+        precision=precision,
+    )
+
+
+def make_params(operands: Operands, options: Options, backward: bool = False) -> Params:
+    heads = operands.q.shape[2]
+    local = LocalMask(
+        left=None if options.left == UNBOUNDED else options.left,
+        right=None if options.right == UNBOUNDED else options.right,
+        sink_tokens=options.sink_tokens or None,
+        chunk=options.chunk or None,
+    )
+    # The queries of left padding see no key, but a NaN in them would still reach dK as 0 * NaN.
+    trim = backward and operands.k_start is not None and operands.sink_logits is None
+    tables = ("cu_seqlens_q", "cu_seqlens_k", "q_lengths", "k_lengths", "k_start", "cache_rows", "page_table")
+    seqlens = SeqlenParams(
+        sequences=operands.sequences,
+        queries=operands.q.shape[1],
+        keys=operands.key_positions,
+        k_batches=operands.k.shape[0],
+        top_left=int(options.top_left),
+        **{name: small_tensor(getattr(operands, name)) for name in tables},
+        trim_margin=local.right if trim else None,
+    )
+    return Params(
+        heads=heads,
+        group=heads // operands.k.shape[2],
+        seqlens=seqlens,
+        local=local,
+        score=_score_params(operands, options),
+        mask=_score_tensor(operands.mask, operands),
+        dropout=_dropout(operands, options),
+    )
+
+
+def allocate_result(plan: Plan, operands: Operands, keep_stats: bool) -> tuple[Result, RowOutputs]:
+    out, lse = plan.empty(operands.out_shape, operands.out_dtype), plan.empty(operands.lse_shape, torch.float32)
+    if not keep_stats:
+        return Result(out, lse, None), RowOutputs(lse, None, None)
+    stats = plan.empty((2, *lse.shape), torch.float32)
+    return Result(out, lse, stats), RowOutputs(lse, stats[0].unaligned(), stats[1].unaligned())
+
+
+def allocate_dk_dv(plan: Plan, operands: Operands, heads_per_block: int) -> tuple[Buffer, Buffer]:
+    """Allocate dK and dV with a head for each `heads_per_block` query heads. The caller sums each group's heads."""
+    rows = (*operands.k.shape[:2], operands.q.shape[2] // heads_per_block)
+    dk, dv = (plan.empty((*rows, tensor.shape[3]), tensor.dtype) for tensor in (operands.k, operands.v))
+    return dk, dv
+
+
+def _adds_to_scores(operands: Operands) -> bool:
+    return operands.bias is not None or operands.alibi_slopes is not None
+
+
+def _score_params(operands: Operands, options: Options) -> ScoreParams:
+    scale, cap, pre_scale = options.scale, options.softcap, None
+    if cap:
+        pre_scale, softmax_scale = scale / cap, 1.0 if _adds_to_scores(operands) else cap
+    elif _adds_to_scores(operands) or scale == 0:
+        pre_scale, softmax_scale = scale, 1.0
+    else:
+        pre_scale, softmax_scale = -1.0 if scale < 0 else None, abs(scale)
+    tables = ("alibi_slopes", "sink_logits", "q_descale", "k_descale", "v_descale")
+    return ScoreParams(
+        scale=scale,
+        pre_scale=pre_scale,
+        softmax_scale=softmax_scale,
+        softcap=cap or None,
+        bias=_score_tensor(operands.bias, operands),
+        **{name: small_tensor(getattr(operands, name)) for name in tables},
+    )
+
+
+def _dropout(operands: Operands, options: Options) -> Dropout | None:
+    keys = operands.dropout_keys
+    if keys is None:
+        return None
+    rows, p = math.prod(operands.lse_shape), options.dropout_p
+    return Dropout(
+        row_keys=keys,
+        column_keys=keys[0][rows].unaligned(),
+        second_word=Int64(keys.strides[0]),
+        threshold=keep_threshold(p),
+        keep_scale=keep_gain(p),
+    )
+
+
+def small_tensor(buffer: Buffer | None) -> Any:
+    """Return a Vector or a Table whose alignment and strides the kernel is not specialised on."""
+    return buffer and (Vector if buffer.ndim == 1 else Table)(buffer.unaligned(), *map(Int64, buffer.strides))
+
+
+def _score_tensor(buffer: Buffer | None, operands: Operands) -> ScoreTensor | None:
+    if buffer is None:
+        return None
+    batch, head, row, column = buffer.strides
+    return ScoreTensor(buffer, batch, head, row, column, Divisible(operands.key_positions), row != 0)

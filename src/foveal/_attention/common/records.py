@@ -1,0 +1,164 @@
+"""The records that kernels are given. A field that is None is a feature that is off, and costs nothing.
+
+A record that may itself be None holds no None: Triton 3.6 fails when it tests one that does.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """What a kernel is compiled for."""
+
+    tile_outer: int  # rows of the tile that a thread block keeps: queries, or keys if `kv_outer`
+    tile_inner: int  # rows of each tile that its main loop loads
+    dim: int
+    v_dim: int
+    head_dim_chunks: tuple[int, ...]  # one or two powers of two that cover `dim`, such as (64, 32) for 96
+    v_dim_chunks: tuple[int, ...]
+    kv_outer: bool = False
+    pack_gqa: int = 1  # query heads that share a tile, interleaved token by token
+    page_size: int = 0
+    fused_exp: bool = False  # see softmax.py
+    max_offset: float = 0.0  # P is scaled by 2**max_offset, to use the range of fp8
+    fast_tanh: bool = False
+    interpreted: bool = False  # Triton's interpreter runs no inline PTX
+    precision: str = "ieee"  # of fp32 matrix products
+
+    @property
+    def max_padded_dim(self) -> int:
+        return max(sum(self.head_dim_chunks), sum(self.v_dim_chunks))
+
+
+class View(NamedTuple):
+    """The pointer and the strides of a (batch, rows, heads, dim) tensor."""
+
+    base: Any
+    batch: int
+    row: int
+    head: int
+    dim: int
+
+
+class Vector(NamedTuple):
+    base: Any
+    stride: int
+
+
+class Table(NamedTuple):
+    base: Any
+    stride: int
+    column_stride: int
+
+
+class ScoreTensor(NamedTuple):
+    """The pointer and the strides of a mask or a bias, which broadcasts to (B, H, Lq, Lk)."""
+
+    base: Any
+    batch: int
+    head: int
+    row: int
+    column: int
+    columns: int  # Lk again, with its divisibility known
+    rows_differ: bool
+
+
+class SeqlenParams(NamedTuple):
+    """Where the sequences lie in the tensors. `Operands` describes the index tensors."""
+
+    sequences: int
+    queries: int  # rows in the tensors
+    keys: int
+    k_batches: int  # or pages
+    top_left: int
+    cu_seqlens_q: Any
+    cu_seqlens_k: Any
+    q_lengths: Any
+    k_lengths: Any
+    k_start: Any
+    cache_rows: Any
+    page_table: Any
+    trim_margin: Any  # if given, queries more than this far before the first key are left out of the sequence
+
+
+class LocalMask(NamedTuple):
+    """The causal, sliding-window and chunked masks, which depend on positions alone."""
+
+    left: Any
+    right: Any
+    sink_tokens: Any
+    chunk: Any
+
+
+class ScoreParams(NamedTuple):
+    """The true score is `softmax_scale` times the kernel's, so that this last factor can join the exponent's."""
+
+    scale: float  # the caller's, for dQ and dK
+    pre_scale: Any  # multiplies Q K^T first, where softcap, a bias or the scale's sign needs that
+    softmax_scale: float  # positive
+    softcap: Any
+    bias: Any
+    alibi_slopes: Any
+    sink_logits: Any
+    q_descale: Any
+    k_descale: Any
+    v_descale: Any
+
+
+class Dropout(NamedTuple):
+    """Each row and each column has a random key of two 32-bit words: see dropout.py."""
+
+    row_keys: Any
+    column_keys: Any
+    second_word: int  # the stride from a key's first word to its second
+    threshold: int
+    keep_scale: float  # 1 / (1 - p)
+
+
+class Params(NamedTuple):
+    heads: int
+    group: int  # query heads for each KV head
+    seqlens: SeqlenParams
+    local: LocalMask
+    score: ScoreParams
+    mask: Any
+    dropout: Any
+
+
+class Schedule(NamedTuple):
+    """How a linear index maps to a work tile: see tile_scheduler.py."""
+
+    total: int  # work tiles
+    tiles: int  # outer tiles in each sequence; in all of them if they are packed
+    heads: int
+    heads_per_block: int  # query heads that each of those `heads` stands for
+    l2_swizzle: int = 1  # heads in a section, whose tiles are interleaved, longest first
+    swizzled_heads: int = 0  # heads in sections of that size; all the others form one last section
+    batch_minor: int = 0  # neighbouring work tiles differ in their sequence rather than their head
+
+
+class BlockLists(NamedTuple):
+    """For each outer tile, the inner tiles in which a mask leaves anything visible: see block_lists.py."""
+
+    lists: Any
+    sequence_stride: int
+    head_stride: int
+    tile_stride: int
+
+
+class RowOutputs(NamedTuple):
+    """The forward pass's results of shape (B, H, Lq). The last two are kept only for a backward pass."""
+
+    lse: Any = None
+    row_max: Any = None
+    log_sum: Any = None  # log2 of the row's sum, relative to `row_max`
+
+
+class RowStats(NamedTuple):
+    """What the backward pass needs of each query, with every sequence padded to whole tiles: see bwd_preprocess.py."""
+
+    base: Any  # (planes, B, H, rows)
+    plane: int  # the stride between planes
+    rows: int
+    dq_accum: Any  # (B, H, rows, padded dim) in fp32, if dQ is accumulated across thread blocks

@@ -1,0 +1,150 @@
+"""From Q K^T to scores and probabilities, and back for the gradient. Every function is elementwise on (M, N) tiles."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .mask import Positions, load_score_tensor
+from .records import Params, Table
+from .seqlen import SeqlenInfo, clamp_unsigned
+
+LOG2E = tl.constexpr(1.4426950408889634)
+
+
+class Scales(NamedTuple):
+    """The scalar factors of one sequence and KV head, with the fp8 descales and dropout's 1 / (1 - p) included."""
+
+    pre_scale: tl.tensor
+    softmax_scale: tl.tensor
+    out: tl.tensor  # multiplies O and dV
+
+
+@triton.jit
+def _descaled(value: tl.tensor, descale: Table, seqlen: SeqlenInfo, head: tl.tensor) -> tl.tensor:
+    if descale is not None:
+        value *= tl.load(descale.base + seqlen.seq_idx * descale.stride + head * descale.column_stride)
+    return value
+
+
+@triton.jit
+def get_scales(params: Params, seqlen: SeqlenInfo, kv_head: tl.tensor) -> Scales:
+    one = 1.0
+    descale = _descaled(one, params.score.q_descale, seqlen, kv_head)
+    descale = _descaled(descale, params.score.k_descale, seqlen, kv_head)
+    out = one if params.dropout is None else params.dropout.keep_scale
+    out = _descaled(out, params.score.v_descale, seqlen, kv_head)
+    if params.score.pre_scale is not None:
+        return Scales(params.score.pre_scale * descale, params.score.softmax_scale, out)
+    elif params.score.q_descale is None and params.score.k_descale is None:
+        return Scales(one, params.score.softmax_scale, out)
+    else:
+        # A scale of zero would turn a masked score, -inf, into NaN.
+        return Scales(one, tl.maximum(params.score.softmax_scale * descale, 1e-30), out)
+
+
+@triton.jit
+def _tanh(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    if FAST:
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    else:
+        square = x * x
+        series = (62 / 2835) + square * ((-1382 / 155925) + square * (21844 / 6081075))
+        series = (-1 / 3) + square * ((2 / 15) + square * ((-17 / 315) + square * series))
+        return tl.where(square < 0.2, x + x * square * series, 1 - 2 / (tl.exp2(x * (2 * LOG2E)) + 1))
+
+
+@triton.jit
+def apply_softcap(acc_s: tl.tensor, scales: Scales, params: Params, cfg: tl.constexpr) -> tl.tensor:
+    """Return tanh(acc_s * scale / softcap), or `acc_s` without a softcap. The cap multiplies it later."""
+    if params.score.softcap is not None:
+        acc_s = _tanh(acc_s * scales.pre_scale, cfg.fast_tanh)
+    return acc_s
+
+
+@triton.jit
+def apply_bias(
+    x: tl.tensor, staged_bias: tl.tensor, pos: Positions, seqlen: SeqlenInfo, scales: Scales, params: Params
+) -> tl.tensor:
+    """Scale the result of `apply_softcap`, and add the bias and ALiBi. The scores still lack `softmax_scale`.
+
+    The bias is loaded from global memory, unless the caller passes its (M, N) tile as `staged_bias`.
+    """
+    pre_scale = scales.pre_scale if params.score.softcap is None else params.score.softcap
+    if staged_bias is not None:
+        x = tl.fma(x, pre_scale, staged_bias.to(tl.float32))
+    elif params.score.bias is not None:
+        x = tl.fma(x, pre_scale, load_score_tensor(params.score.bias, pos, seqlen, params.seqlens).to(tl.float32))
+    elif params.score.alibi_slopes is not None or (params.score.pre_scale is not None and params.score.softcap is None):
+        x *= pre_scale
+    if params.score.alibi_slopes is not None:
+        slopes = params.score.alibi_slopes
+        slope = tl.load(slopes.base + seqlen.seq_idx * slopes.stride + pos.head * slopes.column_stride).to(tl.float32)
+        distance = tl.abs((pos.query + seqlen.diagonal).to(tl.float32) - pos.key.to(tl.float32))
+        x = tl.fma(distance, -slope, x)
+    return x
+
+
+@triton.jit
+def _dropout_words(keys: tl.tensor, position: tl.tensor, count: int, params: Params) -> tl.tuple:
+    index = clamp_unsigned(position, count - 1)
+    return tl.load(keys + index), tl.load(keys + params.dropout.second_word + index)
+
+
+@triton.jit
+def dropout_row_words(query: tl.tensor, head: tl.tensor, seqlen: SeqlenInfo, params: Params) -> tl.tuple:
+    """Return the two words of each query's dropout key, shaped as `query`."""
+    queries = params.seqlens.queries
+    keys = params.dropout.row_keys + (seqlen.q_batch.to(tl.int64) * params.heads + head) * queries
+    return _dropout_words(keys, seqlen.q_start + query, queries, params)
+
+
+@triton.jit
+def _zero_below(p: tl.tensor, draw: tl.tensor, threshold: int, cfg: tl.constexpr) -> tl.tensor:
+    if cfg.interpreted:
+        return tl.where(draw >= threshold, p, 0.0)
+    else:  # LLVM would pack the comparisons into words, and take them apart again
+        ASM: tl.constexpr = "{ .reg .pred kept; setp.ge.s32 kept, $2, $3; selp.f32 $0, $1, 0f00000000, kept; }"
+        return tl.inline_asm_elementwise(ASM, "=f,f,r,r", [p, draw, threshold], tl.float32, True, 1)
+
+
+@triton.jit
+def apply_dropout(
+    p: tl.tensor, staged_rows: tl.tuple, pos: Positions, seqlen: SeqlenInfo, params: Params, cfg: tl.constexpr
+) -> tl.tensor:
+    """Zero the dropped entries of P, without rescaling the rest: see dropout.py.
+
+    The rows' keys are loaded from global memory, unless the caller passes their two words as `staged_rows`.
+    """
+    if params.dropout is not None:
+        rows = staged_rows if len(staged_rows) > 0 else dropout_row_words(pos.query, pos.head, seqlen, params)
+        columns = _dropout_words(params.dropout.column_keys, seqlen.k_start + pos.key, params.seqlens.keys, params)
+        p = _zero_below(p, rows[0] * columns[0] + rows[1] * columns[1], params.dropout.threshold, cfg)
+    return p
+
+
+@triton.jit
+def recompute_p(centred: tl.tensor, lse_log2: tl.tensor, scales: Scales, cfg: tl.constexpr) -> tl.tensor:
+    """Return P from scores that have had their `row_max` subtracted: see bwd_preprocess.py."""
+    exponent = centred * (scales.softmax_scale * LOG2E) - lse_log2
+    if not cfg.fused_exp:
+        # These scores can exceed the forward pass's by an ulp, and the ulp of a large score overflows exp2.
+        exponent = tl.where(exponent > 0, 0.0, exponent)
+    return tl.exp2(exponent)
+
+
+@triton.jit
+def softmax_backward(p: tl.tensor, p_dropped: tl.tensor, dp: tl.tensor, delta: tl.tensor, params: Params) -> tl.tensor:
+    """Return dS = P * (dP - delta). With dropout, dP counts only where `p_dropped` kept the entry."""
+    if params.dropout is None:
+        return p * (dp - delta)
+    else:
+        return tl.fma(p_dropped, dp * params.dropout.keep_scale, p * (delta * -1.0))
+
+
+@triton.jit
+def softcap_backward(ds: tl.tensor, tanh: tl.tensor, params: Params) -> tl.tensor:
+    """Multiply dS by the slope of the softcap. `tanh` is the result of `apply_softcap`."""
+    if params.score.softcap is not None:
+        ds *= 1 - tanh * tanh
+    return ds

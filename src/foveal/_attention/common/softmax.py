@@ -1,0 +1,85 @@
+"""The online softmax.
+
+P is exp2((score - row_max) * scale_log2). With `fused_exp` the exponent is one FMA, score * scale_log2 - max_scaled,
+where max_scaled is row_max * scale_log2, rounded. That rounding error is common to the row and so cancels, but with a
+very large row_max it would overflow exp2. Such rows round scale_log2 to a power of two instead, which makes max_scaled
+exact. It changes the temperature only among scores whose ulp already exceeds it.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .records import Params, RowOutputs
+from .scores import LOG2E, Scales
+
+LARGE_MAX = tl.constexpr(2.0**24)
+LN2 = tl.constexpr(0.6931471805599453)
+
+
+class SoftmaxState(NamedTuple):
+    """The running statistics of a tile's rows. Each field is (M,)."""
+
+    row_max: tl.tensor
+    max_scaled: tl.tensor
+    row_sum: tl.tensor
+
+
+@triton.jit
+def init_softmax(zeros: tl.tensor) -> SoftmaxState:
+    """Return the state before the first block, with the shape and layout of the (M,) `zeros`."""
+    return SoftmaxState(zeros + float("-inf"), zeros + float("-inf"), zeros)
+
+
+@triton.jit
+def exact_scale_log2(row_max: tl.tensor, scale_log2: tl.tensor) -> tl.tensor:
+    """Return each row's scale, (M,): rounded up to a power of two where `row_max` is very large."""
+    power_of_two = ((tl.cast(scale_log2, tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+    return tl.where(tl.abs(row_max) < LARGE_MAX / scale_log2, scale_log2, power_of_two)
+
+
+@triton.jit
+def online_softmax(scores: tl.tensor, softmax: SoftmaxState, scales: Scales, cfg: tl.constexpr) -> tl.tuple:
+    """Take in (M, N) scores. Return the unnormalised P, the (M,) factor that rescales O, and the new state."""
+    row_max = tl.maximum(softmax.row_max, tl.max(scores, 1))
+    scale_log2 = scales.softmax_scale * LOG2E
+    if cfg.fused_exp:
+        row_scale_log2 = exact_scale_log2(row_max, scale_log2)
+        max_scaled = row_max * row_scale_log2 - cfg.max_offset
+        safe_max = tl.where(row_max == float("-inf"), 0.0, max_scaled)
+        rescale = tl.exp2(softmax.max_scaled - safe_max)
+        p = tl.exp2(tl.fma(scores, row_scale_log2[:, None], (safe_max * -1.0)[:, None]))
+    else:
+        max_scaled = softmax.max_scaled
+        safe_max = tl.where(row_max == float("-inf"), 0.0, row_max)
+        rescale = tl.exp2((softmax.row_max - safe_max) * scale_log2)
+        p = tl.exp2((scores - safe_max[:, None]) * scale_log2 + cfg.max_offset)
+    return p, rescale, SoftmaxState(row_max, max_scaled, softmax.row_sum * rescale + tl.sum(p, 1))
+
+
+@triton.jit
+def finalize(softmax: SoftmaxState, head: tl.tensor, scales: Scales, params: Params, cfg: tl.constexpr) -> tl.tuple:
+    """Return the (M,) factor that turns the accumulator into the output, and the rows' RowOutputs.
+
+    The sink logit joins the sum here. A row that saw no key gets a factor of zero.
+    """
+    empty = softmax.row_sum == 0
+    if cfg.fused_exp:
+        scale_log2 = exact_scale_log2(softmax.row_max, scales.softmax_scale * LOG2E)
+        excess = tl.fma(softmax.row_max, scale_log2, softmax.max_scaled * -1.0)  # max_offset, and the rounding error
+        log_sum = tl.log2(softmax.row_sum) - excess
+    else:
+        log_sum = tl.log2(softmax.row_sum) - cfg.max_offset
+    lse = tl.where(empty, float("-inf"), softmax.row_max * scales.softmax_scale + log_sum * LN2)
+    row_scale = scales.out / softmax.row_sum
+    if params.score.sink_logits is not None:
+        logits = params.score.sink_logits
+        sink = tl.load(logits.base + head * logits.stride).to(tl.float32)
+        sink_log_odds = (sink - softmax.row_max * scales.softmax_scale) * LOG2E - log_sum  # against all the keys
+        lesser = tl.log2(1 + tl.exp2(-tl.abs(sink_log_odds)))
+        lse = tl.where(empty, sink, tl.maximum(lse, sink) + lesser * LN2)
+        log_sum += tl.maximum(sink_log_odds, 0.0) + lesser
+        row_scale /= 1 + tl.exp2(sink_log_odds)
+    row_values = RowOutputs(lse, tl.where(empty, 0.0, softmax.row_max), tl.where(empty, float("inf"), log_sum))
+    return tl.where(empty, 0.0, row_scale), row_values

@@ -1,0 +1,126 @@
+"""Which outer tile each linear index stands for. The host builds a Schedule, and kernels decode indices with it."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..._runtime import Device, cdiv
+from ..problem import UNBOUNDED, Operands, Options
+from .records import Config, Schedule, SeqlenParams
+from .seqlen import SeqlenInfo, find_sequence, get_seqlen_info, packed_first_block
+
+PACKED_L2_SWIZZLE = 4  # heads
+
+
+class WorkTile(NamedTuple):
+    """One unit of work. All fields are int32 scalars."""
+
+    sequence: tl.tensor
+    head: tl.tensor
+    block: tl.tensor  # m_block, or n_block if `kv_outer`; negative if the sequence is too short to have it
+
+
+@triton.jit
+def outer_first_block(seqlens: SeqlenParams, seq_idx: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """Return the number of a sequence's first outer tile among all the packed ones, or 0 if they are not packed."""
+    if cfg.kv_outer:
+        return packed_first_block(seqlens.cu_seqlens_k, seq_idx, seqlens.keys, cfg.tile_outer, 1)
+    else:
+        return packed_first_block(seqlens.cu_seqlens_q, seq_idx, seqlens.queries, cfg.tile_outer, cfg.pack_gqa)
+
+
+@triton.jit
+def get_work_tile(index: tl.tensor, schedule: Schedule, seqlens: SeqlenParams, cfg: tl.constexpr) -> WorkTile:
+    """Decode an index. The longest tiles under a causal mask come first: the last queries, or the first keys."""
+    if (seqlens.cu_seqlens_k if cfg.kv_outer else seqlens.cu_seqlens_q) is None:
+        seq_idx, head, rank = _decode_batched(index, schedule, seqlens)
+    else:
+        seq_idx, head, rank = _decode_packed(index, schedule, seqlens, cfg)
+    num_blocks = _num_outer_blocks(get_seqlen_info(seqlens, seq_idx), cfg)
+    block = rank if cfg.kv_outer else num_blocks - 1 - rank
+    return WorkTile(seq_idx, head, tl.where(block < num_blocks, block, -1))
+
+
+@triton.jit
+def _head_and_rank(index: tl.tensor, heads: tl.tensor, num_blocks: tl.tensor, schedule: Schedule) -> tl.tuple:
+    """Return the head, and the tile's rank in it. Within a section of `l2_swizzle` heads, the head varies fastest."""
+    first = tl.minimum(index // (schedule.l2_swizzle * num_blocks) * schedule.l2_swizzle, schedule.swizzled_heads)
+    size = tl.where(first < schedule.swizzled_heads, schedule.l2_swizzle, heads - first)
+    within = index - first * num_blocks
+    return first + within % size, within // size
+
+
+@triton.jit
+def _decode_batched(index: tl.tensor, schedule: Schedule, seqlens: SeqlenParams) -> tl.tuple:
+    pair, rank = _head_and_rank(index, seqlens.sequences * schedule.heads, schedule.tiles, schedule)
+    batch_minor = schedule.batch_minor != 0
+    minors = tl.where(batch_minor, seqlens.sequences, schedule.heads)
+    major, minor = pair // minors, pair % minors
+    return tl.where(batch_minor, minor, major), tl.where(batch_minor, major, minor), rank
+
+
+@triton.jit
+def _decode_packed(index: tl.tensor, schedule: Schedule, seqlens: SeqlenParams, cfg: tl.constexpr) -> tl.tuple:
+    packed_block = index // schedule.heads
+    if cfg.kv_outer:
+        seq_idx = find_sequence(seqlens.cu_seqlens_k, packed_block, seqlens.sequences, seqlens.keys, cfg.tile_outer, 1)
+    else:
+        seq_idx = find_sequence(
+            seqlens.cu_seqlens_q, packed_block, seqlens.sequences, seqlens.queries, cfg.tile_outer, cfg.pack_gqa
+        )
+    first = outer_first_block(seqlens, seq_idx, cfg)
+    num_blocks = tl.maximum(outer_first_block(seqlens, seq_idx + 1, cfg) - first, 1)
+    head, rank = _head_and_rank(tl.maximum(index - first * schedule.heads, 0), schedule.heads, num_blocks, schedule)
+    return seq_idx, head, tl.where(packed_block < first, -1, rank)
+
+
+@triton.jit
+def _num_outer_blocks(seqlen: SeqlenInfo, cfg: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(seqlen.k_length if cfg.kv_outer else seqlen.q_length * cfg.pack_gqa, cfg.tile_outer)
+
+
+@triton.jit
+def query_and_head(work: WorkTile, schedule: Schedule, tile_rows: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+    """Return the position in the sequence and the (first) query head of some of a tile's rows, each shaped as those."""
+    rows = work.block * cfg.tile_outer + tile_rows
+    return rows // cfg.pack_gqa, work.head * schedule.heads_per_block + rows % cfg.pack_gqa
+
+
+def make_schedule(operands: Operands, cfg: Config, heads_per_block: int = 1) -> Schedule:
+    """Order the tiles head by head, so that thread blocks which run together share K and V in the L2 cache."""
+    rows = operands.key_positions if cfg.kv_outer else operands.q.shape[1] * cfg.pack_gqa
+    heads = operands.q.shape[2] // heads_per_block
+    if _is_packed(operands, cfg):
+        tiles = rows // cfg.tile_outer + operands.sequences
+        return Schedule(tiles * heads, tiles, heads, heads_per_block, swizzled_heads=heads - 1)
+    tiles, pairs = cdiv(rows, cfg.tile_outer), heads * operands.sequences
+    return Schedule(tiles * pairs, tiles, heads, heads_per_block, swizzled_heads=pairs - 1)
+
+
+def swizzled_schedule(
+    operands: Operands, options: Options, device: Device, cfg: Config, heads_per_block: int = 1
+) -> Schedule:
+    """Where tiles differ in length, interleave the last heads, so that the GPU ends on the shortest tiles."""
+    schedule, bias = make_schedule(operands, cfg, heads_per_block), operands.bias
+    if _is_packed(operands, cfg):
+        swizzled_heads = (schedule.heads - 1) // PACKED_L2_SWIZZLE * PACKED_L2_SWIZZLE
+        return schedule._replace(l2_swizzle=PACKED_L2_SWIZZLE, swizzled_heads=swizzled_heads)
+    pairs = schedule.heads * operands.sequences
+    if bias is not None and bias.shape[0] == 1 and bias.shape[2] > 1:  # the batch shares each tile of the bias
+        return schedule._replace(
+            l2_swizzle=operands.sequences, swizzled_heads=pairs - operands.sequences, batch_minor=1
+        )
+    if options.right == UNBOUNDED:
+        return schedule
+    return schedule._replace(swizzled_heads=max(pairs - cdiv(device.multiprocessors, schedule.tiles), 0))
+
+
+def dkv_heads_per_block(operands: Operands, device: Device, cfg: Config) -> int:
+    """Return how many query heads a thread block sums dK and dV over: its whole group, unless that leaves SMs idle."""
+    group = operands.q.shape[2] // operands.k.shape[2]
+    return group if make_schedule(operands, cfg, group).total >= 2 * device.multiprocessors else 1
+
+
+def _is_packed(operands: Operands, cfg: Config) -> bool:
+    return (operands.cu_seqlens_k if cfg.kv_outer else operands.cu_seqlens_q) is not None

@@ -1,0 +1,76 @@
+"""Load, store and multiply tiles in plain Triton.
+
+A tile is a tuple of (rows, chunk) tensors that split the head dim, so that 96 is 64 + 32 and not 128.
+"""
+
+import triton
+import triton.language as tl
+
+from .records import View
+
+
+@triton.jit
+def row_pointers(view: View, batch: tl.tensor, head: tl.tensor, start: tl.tensor, tile_rows: tl.tensor) -> tl.tensor:
+    """Return pointers to rows `start + tile_rows` of one head, shaped as `tile_rows`."""
+    return view.base + batch * view.batch + start * view.row + head * view.head + tile_rows * view.row
+
+
+@triton.jit
+def _chunk_pointers(
+    rows: tl.tensor, valid: tl.tensor, stride: int, INDEX: tl.constexpr, CHUNKS: tl.constexpr, DIM: tl.constexpr
+) -> tl.tuple:
+    """Return the (rows, chunk) pointers and mask of one chunk, from (rows,) pointers and mask."""
+    columns = INDEX * CHUNKS[0] + tl.arange(0, CHUNKS[INDEX])
+    inside = valid[:, None]
+    if INDEX * CHUNKS[0] + CHUNKS[INDEX] > DIM:
+        inside &= (columns < DIM)[None, :]
+    return rows[:, None] + columns[None, :] * stride, inside
+
+
+@triton.jit
+def load(rows: tl.tensor, valid: tl.tensor, stride: int, CHUNKS: tl.constexpr, DIM: tl.constexpr) -> tl.tuple:
+    """Load a tile from (rows,) pointers. Rows that are not `valid`, and columns from DIM on, are zeros."""
+    tile: tl.tuple = ()
+    for i in tl.static_range(len(CHUNKS)):
+        pointers, inside = _chunk_pointers(rows, valid, stride, i, CHUNKS, DIM)
+        tile += (tl.load(pointers, inside, 0.0),)
+    return tile
+
+
+@triton.jit
+def store(rows: tl.tensor, valid: tl.tensor, tile: tl.tuple, CHUNKS: tl.constexpr, DIM: tl.constexpr) -> None:
+    """Store a tile's `valid` rows at (rows,) pointers. The head dim must have stride 1."""
+    for i in tl.static_range(len(CHUNKS)):
+        pointers, inside = _chunk_pointers(rows, valid, 1, i, CHUNKS, DIM)
+        tl.store(pointers, tile[i], inside)
+
+
+@triton.jit
+def zeros(ROWS: tl.constexpr, CHUNKS: tl.constexpr) -> tl.tuple:
+    tile: tl.tuple = ()
+    for i in tl.static_range(len(CHUNKS)):
+        tile += (tl.zeros([ROWS, CHUNKS[i]], tl.float32),)
+    return tile
+
+
+@triton.jit
+def scaled(tile: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    return [chunk * factor for chunk in tile]
+
+
+@triton.jit
+def matmul_nt(a: tl.tuple, b: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
+    """Return a @ b^T as one (M, N) tensor in fp32, from tiles of (M, dim) and (N, dim)."""
+    acc = tl.zeros([a[0].shape[0], b[0].shape[0]], tl.float32)
+    for i in tl.static_range(len(a)):
+        acc = tl.dot(a[i], tl.trans(b[i].to(a[i].dtype)), acc, cfg.precision)
+    return acc
+
+
+@triton.jit
+def matmul_acc(acc: tl.tuple, a: tl.tensor, b: tl.tuple, cfg: tl.constexpr) -> tl.tuple:
+    """Return acc + a @ b, where `a` is one (M, N) tensor, and `acc` and `b` are tiles of (M, dim) and (N, dim)."""
+    tile: tl.tuple = ()
+    for i in tl.static_range(len(acc)):
+        tile += (tl.dot(a, b[i].to(a.dtype), acc[i], cfg.precision),)
+    return tile
