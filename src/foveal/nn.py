@@ -71,28 +71,35 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
         return self.forward_torch_softmax(input, mask)
 
     def is_kernel_available(self, mask: Tensor | None, b: int, np: int, sq: int, sk: int) -> bool:
-        """Whether `forward` takes the fused path. The sizes play no part: the kernels take every shape."""
+        """Whether `forward` takes the fused path. The kernels take every shape."""
+        if not (self.scaled_masked_softmax_fusion and self.input_in_float16):
+            return False
+        if self._mask_type == "causal":
+            return mask is None or self._original_ignores_mask(b, np, sq, sk)
         # Only mask_func knows what a mask of another dtype means.
-        selects = isinstance(mask, Tensor) and mask.dtype in (torch.bool, torch.uint8)
-        wanted = bool(self.scaled_masked_softmax_fusion and self.input_in_float16)
-        return wanted and (self._mask_type == "causal" or (self._mask_type == "padding" and selects))
+        return self._mask_type == "padding" and isinstance(mask, Tensor) and mask.dtype in (torch.bool, torch.uint8)
+
+    def _original_ignores_mask(self, b: int, np: int, sq: int, sk: int) -> bool:
+        """Whether the original's causal kernel takes this shape. On any other, it gives the mask to `mask_func`."""
+        matrices_per_block = 4 if sk > 128 else 8
+        return sq == sk and 16 < sk <= 8192 and sk % 4 == 0 and (b * np) % matrices_per_block == 0
 
     def forward_fused_softmax(self, input: Tensor, mask: Tensor | None) -> Tensor:
         """One pass over the scores. With the causal type, the causal rule takes the place of the mask."""
         (input,) = autocast_inputs(input)
         causal = self._mask_type == "causal"
-        scale = 1.0 if self.scale is None else self.scale
+        scale = 1.0 if self.scale is None else float(self.scale)
         return softmax_hiding(input, None if causal else mask, scale=scale, causal=causal)
 
     def forward_torch_softmax(self, input: Tensor, mask: Tensor | None) -> Tensor:
-        """Step by step in PyTorch, with `mask_func`. With the causal type, the causal rule applies as well."""
+        """Step by step in PyTorch, with `mask_func`. With the causal type and no mask, the causal rule applies."""
         widened = self.input_in_float16 and self.softmax_in_fp32
         scores = input.float() if widened else input
         if self.scale is not None:
             scores = scores * self.scale
         if mask is not None:
             scores = self.mask_func(scores, mask)
-        if self._mask_type == "causal":
+        if mask is None and self._mask_type == "causal":
             future = above_diagonal(scores)
             probabilities = scores.masked_fill(future, -math.inf).softmax(-1)
             if scores.shape[-2] > scores.shape[-1]:  # the first queries then see no key

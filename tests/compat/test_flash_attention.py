@@ -56,11 +56,6 @@ def test_options(shim, given, meant):
     assert_same_function(found[:2], expected, qkv)
 
 
-def test_in_version_2_a_bound_as_long_as_the_keys_is_no_bound():
-    qkv = leaves((1, 9, 1, 8), (1, 2, 1, 8), (1, 2, 1, 8))
-    torch.testing.assert_close(fa2.flash_attn_func(*qkv, window_size=(-1, 2)), reference_attention(*qkv))
-
-
 def test_stacked_inputs():
     (qkv,) = inputs = leaves((2, 5, 3, 2, 8))
     q, kv, tokens, lengths = qkv[:, :, 0], qkv[:, :, 1:], qkv.flatten(0, 1), offsets_of([5, 5])

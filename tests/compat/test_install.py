@@ -65,3 +65,7 @@ def test_transformers_with_flash_attention():
 def test_diffusers_with_xformers():
     processors, *backends = foveal_run(PROGRAMS / "with_diffusers.py").splitlines()
     assert processors == "XFormersAttnProcessor foveal.compat.xformers.ops" and len(backends) >= 4
+
+
+def test_pytorchs_providers():
+    assert foveal_run(PROGRAMS / "with_pytorch.py").split() == ["FA3"]

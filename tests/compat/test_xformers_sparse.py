@@ -111,6 +111,28 @@ def test_masked_matmul(matmul):
         assert_same_function(matmul(a, b, mask.to_sparse()).to_dense(), a @ b * mask, (a, b))
 
 
+def test_matmul_with_mask_adds_nothing():
+    a = torch.tensor([[[1.0], [2.0]]])
+    assert xformers.matmul_with_mask(a, a.mT, torch.ones(1, 2, 2).to_sparse()).values().tolist() == [1, 2, 2, 4]
+    assert xformers.matmul_with_mask(a, a.mT, 3 * torch.eye(2)).tolist() == [[[1, -math.inf], [-math.inf, 4]]]
+
+
+@pytest.mark.parametrize("form", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr, torch.Tensor.clone])
+def test_a_float_mask_is_added_even_if_sparse(form):
+    a, mask = torch.tensor([[[1.0], [2.0]]]), torch.tensor([[[0, -math.inf], [0, 0]]])
+    for dropout in None, torch.nn.Identity():
+        found = core.scaled_dot_product_attention(a, a, a, form(mask), dropout)
+        torch.testing.assert_close(found.flatten(), torch.tensor([1, 1.880797]))
+    assert torch.equal(ops.masked_matmul(a, a.mT, form(mask)), a @ a.mT + mask)
+    torch.testing.assert_close(core.scaled_query_key_softmax(a, a, form(mask)), (a @ a.mT + mask).softmax(-1))
+
+
+def test_a_float_mask_repeats_over_a_batch_that_it_divides():
+    x, mask = inputs = leaves((4, 3, 4), (2, 3, 3))
+    expected = (x @ x.mT / 2 + torch.cat([mask, mask])).softmax(-1) @ x
+    assert_same_function(core.scaled_dot_product_attention(x, x, x, mask), expected, inputs)
+
+
 def test_from_dense_drops_nothing():
     dense = filled(torch.randn(2, 9))
     assert torch.equal(SparseCSRTensor.from_dense(dense).to_dense(), dense)

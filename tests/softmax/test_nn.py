@@ -44,11 +44,33 @@ def test_the_causal_type_is_causal_fused_or_not(device, kinds, fusion, queries):
     assert_softmax_accurate(x, function=lambda x, mask, **_: layer(x, None), scale=0.3, causal=True)
 
 
-def test_with_the_causal_type_only_the_unfused_path_reads_the_mask(device):
-    x, hidden = scores(device), torch.arange(48, device=device) == 3
-    for fusion, visible in ((True, None), (False, ~hidden)):
-        expected = reference(x.float(), visible, scale=0.3, causal=True).half()
-        torch.testing.assert_close(module(AttnMaskType.causal, fusion)(x, hidden), expected)
+@pytest.mark.parametrize(
+    ("fusion", "shape", "mask_counts"),
+    [
+        (True, (2, 4, 48, 48), False),
+        (True, (1, 4, 132, 132), False),
+        (False, (2, 4, 48, 48), True),
+        (True, (2, 4, 1, 1024), True),
+        (True, (1, 4, 48, 48), True),
+        (True, (2, 4, 50, 50), True),
+        (True, (2, 4, 16, 16), True),
+        (True, (2, 4, 24, 48), True),
+    ],
+)
+def test_with_the_causal_type_the_mask_counts_wherever_the_originals_does(device, fusion, shape, mask_counts):
+    """Where it counts it is the only rule, so it may show later keys, as a prefix LM's does."""
+    x, hidden = torch.randn(shape, device=device).half(), torch.arange(shape[-1], device=device) < shape[-1] // 2
+    found = module(AttnMaskType.causal, fusion)(x, hidden)
+    expected = reference(x.float(), ~hidden if mask_counts else None, scale=0.3, causal=not mask_counts)
+    torch.testing.assert_close(found, expected.half())
+    assert found[..., hidden].any() != mask_counts
+
+
+def test_the_scale_may_be_a_tensor(device):
+    x = scores(device)
+    assert torch.equal(
+        module(AttnMaskType.causal, scale=torch.tensor(0.5))(x, None), module(AttnMaskType.causal, scale=0.5)(x, None)
+    )
 
 
 def test_a_hidden_row_is_zeros_when_fused(device):

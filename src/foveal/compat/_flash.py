@@ -1,48 +1,68 @@
-"""What the shims for FlashAttention 2 and 3 share."""
+"""What the shims for FlashAttention 2, 3 and 4 and FlashMLA share: their options, and each pass over their layouts."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._attention.internal import Operands, Options, forward
-from ._problem import FP8, autocasting
-from ._registry import InvalidInput
+from .._attention import Packed, Padded, Paged, attention
+from .._attention.internal import (
+    FLOATS,
+    INTEGERS,
+    Operands,
+    Options,
+    Seqlens,
+    check_count,
+    check_tensor,
+    forward,
+    normalise,
+    with_fresh_dropout,
+)
+from .._merge import merge
+from ._arguments import FP8, autocast_mixed, autocasting, check_tensors, scalar
+from ._problem import gradients, with_seeded_dropout
+from ._qv import check_qv, joined
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
+# foveal's names for arguments, and FlashAttention's.
+NAMES = {
+    "scale": "softmax_scale",
+    "window": "window_size",
+    "chunk": "attention_chunk",
+    "sink_logits": "sinks",
+    "q_lengths": "seqused_q",
+    "k_lengths": "seqused_k",
+    "used_q": "seqused_q",
+    "used_k": "seqused_k",
+    "k_start": "leftpad_k",
+    "descale of q": "q_descale",
+    "descale of k": "k_descale",
+    "descale of v": "v_descale",
+}
+SPLIT_WINDOW = {"window": "(window_size_left, window_size_right)"}
 
 
-def raising_runtime_errors(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Programs that fall back from FlashAttention on bad input catch `RuntimeError`."""
-
-    @functools.wraps(function)
-    def translating(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        try:
-            return function(*args, **kwargs)
-        except (TypeError, ValueError) as error:
-            raise InvalidInput(str(error)) from error
-
-    return translating
-
-
-def options_of(softmax_scale: float | None, causal: bool, window_size: Any, softcap: float | None) -> dict[str, Any]:
-    """In foveal's words."""
-    if len(window_size) != 2:
-        raise ValueError(f"window_size must be a pair (left, right), got {window_size!r}")
-    left, right = _bound(window_size[0]), _bound(window_size[1])
+def options_of(softmax_scale: Any, causal: Any, window_size: Any, softcap: Any) -> dict[str, Any]:
+    """The keywords of `foveal.attention` that every version has."""
+    if isinstance(window_size, Tensor):
+        window_size = window_size.tolist()
+    if not hasattr(window_size, "__len__") or len(window_size) != 2:
+        raise ValueError(f"window must be a pair (left, right), got {window_size!r}")
+    left, right, softcap = _bound(window_size[0]), _bound(window_size[1]), scalar("softcap", softcap)
     return {
-        "scale": float(softmax_scale) if isinstance(softmax_scale, Tensor) else softmax_scale,
-        "causal": bool(causal),
+        "scale": scalar("scale", softmax_scale),
+        "causal": bool(scalar("causal", causal)),
         "window": None if left is None and right is None else (left, right),
-        "softcap": softcap if softcap is not None and softcap > 0 else None,
+        "softcap": None if softcap is None or softcap <= 0 else softcap,
     }
 
 
-def _bound(bound: int | None) -> int | None:
-    return None if bound is None or bound < 0 else bound
+def _bound(bound: Any) -> int | None:
+    bound = scalar("each bound of window", bound)
+    if bound is None:
+        return None
+    if type(bound) is not int:
+        check_count("each bound of window", bound, -(2**63))
+    return None if bound < 0 else bound
 
 
 def hint_of(max_seqlen: int | Tensor | None) -> int | None:
@@ -50,34 +70,184 @@ def hint_of(max_seqlen: int | Tensor | None) -> int | None:
     return None if isinstance(max_seqlen, Tensor) else max_seqlen
 
 
-def rotary_of(cos: Tensor | None, sin: Tensor | None) -> tuple[Tensor, Tensor] | None:
-    if (cos is None) != (sin is None):
-        raise ValueError("rotary_cos and rotary_sin must be given together")
-    return None if cos is None or sin is None else (cos, sin)
+def descale_of(q: Tensor, k: Tensor, v: Tensor, *factors: Tensor | None) -> tuple[Tensor | None, ...] | None:
+    """Servers pass factors whatever the dtype. As in the originals, they apply only to fp8."""
+    check_tensors(q, k, v)
+    if k.dtype != FP8:
+        return None
+    return factors if q.dtype == FP8 else (None, *factors[1:])
 
 
-def suits_public_function(k: Tensor) -> bool:
-    """Whether a call without pages means the same to `foveal.attention`, which has a quicker way to the kernels."""
-    return k.dtype != FP8 and not autocasting()
+def check_out(out: Tensor | None, q: Tensor, v: Tensor) -> None:
+    if out is not None:
+        check_tensor("out", out, (torch.bfloat16 if q.dtype == FP8 else q.dtype,), q.device)
+        if out.shape != (*q.shape[:-1], *v.shape[-1:]):
+            raise ValueError(f"out must have shape {(*q.shape[:-1], *v.shape[-1:])}, got {tuple(out.shape)}")
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seqlens: Seqlens | None,
+    options: dict[str, Any],
+    *,
+    max_seqlen_q: int | Tensor | None = None,
+    qv: Tensor | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The output and the LSE, in the layout of `q`. `options` are keywords of `foveal.attention`."""
+    check_tensors(q, k, v)
+    q, k, v = autocast_mixed(q, k, v)
+    check_out(out, q, v)
+    if qv is not None:
+        q, k = joined(check_qv(qv, q, k, v), q, k, v)
+    needs_grad = _needs_grad(q, k, v, options.get("sink_logits"))
+    rows, paged = q.shape[:-2], seqlens is not None and seqlens.page_table is not None
+    if seqlens is not None and not paged and (needs_grad or seqlens.cu_seqlens_k is not None or k.ndim == 3):
+        q, k, v, seqlens = _packed_alike(q, k, v, seqlens)
+
+    hint = hint_of(max_seqlen_q)
+    sequences = None if seqlens is None else _public_layout(seqlens, hint)
+    has_public_layout = seqlens is None or sequences is not None
+    if has_public_layout and not autocasting() and not (needs_grad and (paged or k.dtype == FP8)):
+        # The public function has the quickest way to the kernels.
+        result, lse = attention(q, k, v, sequences=sequences, return_lse=True, **options)
+    else:
+        operands, checked = normalise(q, k, v, seqlens, max_seqlen_q=hint, **options)
+        result, lse = attended(with_fresh_dropout(operands, checked), checked)
+    if len(rows) == 2 and q.ndim == 3:
+        result, lse = result.unflatten(0, rows), lse.unflatten(1, rows).transpose(0, 1).contiguous()
+    return result if out is None else out.copy_(result), lse
 
 
 def attended(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
-    """The output and the LSE in the caller's layout."""
+    """The output and the LSE, without a batch axis if the queries are packed."""
     q, k, v = operands[:3]
     forward_only = k.dtype == FP8 or operands.page_table is not None
-    if forward_only and torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        out, lse = _ForwardOnly.apply(q, k, v, operands[3:], options)
+    if forward_only and _needs_grad(q, k, v, operands.sink_logits):
+        out, lse = _ForwardOnly.apply(options, *operands)
     else:
         out, lse = forward(operands, options)
     return (out, lse) if operands.cu_seqlens_q is None else (out.squeeze(0), lse.squeeze(0))
+
+
+def attend_backward(
+    qkv: tuple[Tensor, Tensor, Tensor],
+    seqlens: Seqlens | None,
+    options: dict[str, Any],
+    incoming: tuple[Tensor, Tensor, Tensor],
+    destinations: tuple[Tensor | None, ...],
+    *,
+    max_seqlen_q: int | Tensor | None = None,
+    rng_state: Tensor | None = None,
+) -> tuple[list[Tensor], Tensor]:
+    """dQ, dK and dV from `(dout, out, lse)`, in `destinations` where given, and each row's `dout . out`."""
+    check_tensors(*qkv)
+    (q, k, v), (dout, out, lse) = qkv, incoming
+    if seqlens is not None:
+        q, k, v, seqlens = _packed_alike(q, k, v, seqlens)
+    operands, checked = normalise(q, k, v, seqlens, max_seqlen_q=hint_of(max_seqlen_q), **options)
+    operands = with_seeded_dropout(operands, checked, rng_state)
+    *batch, tokens, heads, _ = qkv[0].shape
+    out_shape = (*batch, tokens, heads, v.shape[-1])
+    shapes = (*(t.shape for t in qkv), out_shape, out_shape, (*batch, heads, tokens))
+    for name, tensor, shape in zip(_BACKWARD_NAMES, (*destinations, *incoming), shapes, strict=True):
+        if tensor is not None or name not in ("dq", "dk", "dv"):
+            check_tensor(name, tensor, FLOATS, q.device)
+            if tensor is not None and tensor.shape != shape:
+                raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(tensor.shape)}")
+    with torch.no_grad():
+        # The sums are taken before anything is written, since a caller may reuse `dout` for `dq`.
+        row_sums = (dout.to(operands.lse_dtype) * out).sum(-1).mT.contiguous()
+        lse = lse.transpose(0, 1) if batch and q.ndim == 3 else lse
+        dout, out, lse = (
+            dout.reshape(operands.out_shape),
+            out.reshape(operands.out_shape),
+            lse.reshape(operands.lse_shape),
+        )
+        found = gradients(operands, checked, dout, out, lse)
+        results = [gradient.view(t.shape) for gradient, t in zip(found[:3], qkv, strict=True)]
+        return [r if d is None else d.copy_(r) for d, r in zip(destinations, results, strict=True)], row_sums
+
+
+_BACKWARD_NAMES = ("dq", "dk", "dv", "dout", "out", "softmax_lse")
+
+
+def combine(out_partial: Tensor, lse_partial: Tensor, out: Tensor | None, out_dtype: Any) -> tuple[Tensor, Tensor]:
+    """Merge outputs `(splits, ..., heads, dim)` and LSEs `(splits, ..., heads)`, dense or packed."""
+    if out_partial.ndim not in (4, 5) or lse_partial.shape != out_partial.shape[:-1]:
+        raise ValueError(
+            "out_partial must have shape (splits, batch, length, heads, dim) or (splits, tokens, heads, dim), and "
+            f"lse_partial the same without dim, got {tuple(out_partial.shape)} and {tuple(lse_partial.shape)}"
+        )
+    if out is not None and (out.shape != out_partial.shape[1:] or out_dtype not in (None, out.dtype)):
+        raise ValueError(
+            f"out must be {tuple(out_partial.shape[1:])} in out_dtype, got {tuple(out.shape)} in {out.dtype}"
+        )
+    merged, lse = merge(out_partial, lse_partial.mT, out_dtype=out_dtype if out is None else out.dtype)
+    return merged if out is None else out.copy_(merged), lse.mT
+
+
+def _needs_grad(*inputs: Any) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in inputs)
+
+
+def _packed_alike(q: Tensor, k: Tensor, v: Tensor, seqlens: Seqlens) -> tuple[Tensor, Tensor, Tensor, Seqlens]:
+    """If only one side has offsets, pack the other too."""
+    cu_q, cu_k = seqlens[:2]
+    if cu_q is None and cu_k is not None:
+        return q.flatten(0, 1), k, v, seqlens._replace(cu_seqlens_q=_even_offsets("q", q, "cu_seqlens_k", cu_k))
+    if cu_q is None or cu_k is not None:
+        return q, k, v, seqlens
+    if k.ndim == 3:  # keys that are packed already share the queries' offsets
+        if k.shape[0] != q.shape[0]:
+            raise ValueError(f"cu_seqlens_k is needed, since q has {q.shape[0]} tokens and k has {k.shape[0]}")
+        return q, k, v, seqlens._replace(cu_seqlens_k=cu_q)
+    if k.shape[:-1] != v.shape[:-1]:
+        raise ValueError(f"k and v must agree on all but their last axis, got {tuple(k.shape)} and {tuple(v.shape)}")
+    cu_k = _even_offsets("k", k, "cu_seqlens_q", cu_q)
+    return q, k.flatten(0, 1), v.flatten(0, 1), seqlens._replace(cu_seqlens_k=cu_k)
+
+
+def _even_offsets(name: str, dense: Tensor, other_name: str, other: Tensor) -> Tensor:
+    check_tensor(other_name, other, INTEGERS, dense.device)
+    if dense.ndim != 4 or other.shape != (dense.shape[0] + 1,):
+        raise ValueError(
+            f"without cu_seqlens_{name}, {name} must have shape (batch, length, heads, dim) and {other_name} "
+            f"(batch + 1,), got {tuple(dense.shape)} and {tuple(other.shape)}"
+        )
+    return torch.arange(dense.shape[0] + 1, dtype=torch.int32, device=dense.device) * dense.shape[1]
+
+
+def _public_layout(seqlens: Seqlens, max_seqlen_q: int | None) -> Packed | Padded | Paged | None:
+    """None if no public class can describe these sequences."""
+    cu_q, cu_k, q_lengths, k_lengths, k_start, page_table = seqlens
+    if page_table is not None:
+        if k_lengths is None or q_lengths is not None or k_start is not None:
+            return None
+        return Paged(page_table, k_lengths, cu_seqlens_q=cu_q, max_seqlen_q=max_seqlen_q)
+    if cu_q is None:
+        return Padded(q_lengths=q_lengths, k_lengths=k_lengths, k_start=k_start)
+    if cu_k is None or k_start is not None:
+        return None
+    return Packed(cu_q, cu_k, max_seqlen_q=max_seqlen_q, used_q=q_lengths, used_k=k_lengths)
+
+
+def seqlens_of(*fields: Tensor | None) -> Seqlens | None:
+    """The record with these fields, or None for a dense batch."""
+    seqlens = Seqlens(*fields)
+    if seqlens.page_table is not None and seqlens.cu_seqlens_k is not None:
+        raise ValueError("cu_seqlens_k cannot be given with page_table: pass the keys' lengths in seqused_k")
+    return seqlens if any(field is not None for field in fields) else None
 
 
 class _ForwardOnly(torch.autograd.Function):
     """foveal refuses such a call at once. The originals take it, and programs rely on that."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, rest: tuple[Any, ...], options: Options) -> Any:
-        return forward(Operands(q, k, v, *rest), options)
+    def forward(ctx: Any, options: Options, *operands: Any) -> Any:
+        return forward(Operands(*operands), options)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:

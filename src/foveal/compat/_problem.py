@@ -1,28 +1,13 @@
-"""The steps of an attention call, taken apart for interfaces that split it or reach beyond `foveal.attention`."""
-
-from typing import Any
+"""For interfaces that run the two passes as separate calls: a seed for dropout, and the backward pass alone."""
 
 import torch
 from torch import Tensor
 
-from .._attention.internal import FLOATS, Gradients, Incoming, Operands, Options, backward, check_tensor
-
-FP8 = torch.float8_e4m3fn
-Problem = tuple[Operands, Options]
+from .._attention.internal import Gradients, Incoming, Operands, Options, backward, check_tensor
 
 # SplitMix64's increment and its two rounds of shift and multiplier, as signed integers.
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
-
-
-def autocasting() -> bool:
-    """Whether `foveal.attention` might cast its inputs, which the originals never do."""
-    return torch._C._is_any_autocast_enabled()
-
-
-def check_tensors(q: Any, k: Any, v: Any) -> None:
-    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
-        raise TypeError(f"q, k and v must be tensors, got {type(q).__name__}, {type(k).__name__}, {type(v).__name__}")
 
 
 def new_rng_state(dropout_p: float, device: torch.device) -> Tensor:
@@ -54,15 +39,6 @@ def gradients(
     operands: Operands, options: Options, dout: Tensor, out: Tensor, lse: Tensor, bias_grad: bool = False
 ) -> Gradients:
     """The backward pass alone. `out` and `lse` may be those of attention over more keys than these."""
-    device = operands.q.device
-    for name, tensor, shape in (
-        ("the output's gradient", dout, operands.out_shape),
-        ("the output", out, operands.out_shape),
-        ("the LSE", lse, operands.lse_shape),
-    ):
-        check_tensor(name, tensor, FLOATS, device)
-        if tensor.shape != shape:
-            raise ValueError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")
     with torch.no_grad():
         dout, out = dout.to(operands.out_dtype), out.to(operands.out_dtype).contiguous()
         incoming = Incoming(dout, None, out, lse.to(operands.lse_dtype).contiguous(), None)

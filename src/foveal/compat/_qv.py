@@ -3,14 +3,21 @@
 import torch
 from torch import Tensor
 
+from ._arguments import autocasting
 
-def check_qv(qv: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
+
+def check_qv(qv: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """`qv`, which under autocast takes the dtype of `q`."""
+    if not isinstance(qv, Tensor):
+        raise TypeError(f"qv must be a tensor, got {type(qv).__name__}")
+    qv = qv.to(q.dtype) if autocasting() else qv
     if qv.shape != (*q.shape[:-1], v.shape[-1]):
         raise ValueError(f"qv must have shape {(*q.shape[:-1], v.shape[-1])}, got {tuple(qv.shape)}")
     if k.shape[:-1] != v.shape[:-1]:
         raise ValueError(f"k and v must agree on all but their last axis, got {tuple(k.shape)} and {tuple(v.shape)}")
     if q.itemsize == 1 or not qv.dtype == q.dtype == k.dtype == v.dtype:
         raise TypeError(f"qv, q, k and v must share a dtype other than fp8, got {[t.dtype for t in (qv, q, k, v)]}")
+    return qv
 
 
 def joined(qv: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
 from .._version import __version__
 
 PREFIX = "foveal.compat."
@@ -29,10 +31,6 @@ GENERAL_NAMES = ("hopper", "padding", "test_util")
 
 _installed = False
 _held_back: list[Callable[[], object]] = []
-
-
-class InvalidInput(RuntimeError, ValueError, TypeError):
-    """The originals' C++ raises the first and foveal the others. A handler for any of them catches this."""
 
 
 def refusal(name: str) -> str:
@@ -62,6 +60,23 @@ def claim_operators(package: str, define: Callable[[], object]) -> None:
         define()
     else:
         _held_back.append(define)
+
+
+def claim_flash_attn_3_operators(define: Callable[[], object]) -> None:
+    """Fill `torch.ops.flash_attn_3`, but only after `install()`.
+
+    Several binaries define these operators as they load, and would abort the process if foveal had done so first.
+    The `fa3-fwd` wheel is one that `install()` does not hide, so it keeps them.
+    """
+
+    def define_if_free() -> None:
+        if not hasattr(torch.ops.flash_attn_3, "fwd") and not _can_be_imported("fa3_fwd_interface"):
+            define()
+
+    if _installed:
+        define_if_free()
+    else:
+        _held_back.append(define_if_free)
 
 
 def claim_all_operators() -> None:

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from .._softmax import softmax_backward, softmax_hiding
 from ..nn import FusedScaleMaskSoftmax
-from ._flash import raising_runtime_errors
+from ._arguments import scalar, translating_errors
 from ._registry import refuse_others
 
 __getattr__ = refuse_others(__name__)
@@ -12,21 +12,21 @@ __getattr__ = refuse_others(__name__)
 scaled_masked_softmax_get_batch_per_block = FusedScaleMaskSoftmax.get_batch_per_block
 
 
-@raising_runtime_errors
+@translating_errors({})
 def scaled_masked_softmax_forward(input: Tensor, mask: Tensor | None, scale: float | Tensor) -> Tensor:
-    return softmax_hiding(input, mask, scale=float(scale))
+    return softmax_hiding(input, mask, scale=scalar("scale", scale))
 
 
-@raising_runtime_errors
+@translating_errors({})
 def scaled_masked_softmax_backward(grad: Tensor, y: Tensor, scale: float | Tensor) -> Tensor:
-    return softmax_backward(grad, y, scale=float(scale))
+    return softmax_backward(grad, y, scale=scalar("scale", scale))
 
 
-@raising_runtime_errors
+@translating_errors({})
 def scaled_upper_triang_masked_softmax_forward(input: Tensor, scale: float | Tensor) -> Tensor:
-    return softmax_hiding(input, None, scale=float(scale), causal=True)
+    return softmax_hiding(input, None, scale=scalar("scale", scale), causal=True)
 
 
-@raising_runtime_errors
+@translating_errors({})
 def scaled_upper_triang_masked_softmax_backward(grad: Tensor, y: Tensor, scale: float | Tensor) -> Tensor:
-    return softmax_backward(grad, y, scale=float(scale), causal=True)
+    return softmax_backward(grad, y, scale=scalar("scale", scale), causal=True)

@@ -1,8 +1,11 @@
 """Between a padded batch and packed tokens, as in FlashAttention 3's source tree. Both ways are differentiable."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from ._arguments import scalar
 from ._registry import refuse_others
 
 __all__ = ["pad_input", "unpad_input"]
@@ -22,12 +25,13 @@ def unpad_input(
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
     """Undo `unpad_input`, with zeros for padding."""
+    batch, seqlen = scalar("batch", batch), scalar("seqlen", seqlen)
     padded = hidden_states.new_zeros(batch * seqlen, *hidden_states.shape[1:])
     return padded.index_put_((indices,), hidden_states).unflatten(0, (batch, seqlen))
 
 
-def _packed(hidden_states: Tensor, kept: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
+def _packed(hidden_states: Tensor, kept: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor, Any]:
     indices = kept.flatten().nonzero().flatten()
     cu_seqlens = torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
-    longest = int(lengths.max()) if lengths.numel() else 0
+    longest = torch.nn.functional.pad(lengths, (1, 0)).max().item()
     return hidden_states.flatten(0, 1).index_select(0, indices), indices, cu_seqlens, longest

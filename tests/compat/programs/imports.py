@@ -29,11 +29,11 @@ for statement in (
     "from flash_attn.ops.triton.layer_norm import rms_norm_fn",
     "from xformers.ops import SwiGLU",
     "import xformers.ops; xformers.ops.swiglu",
-    "import flash_attn_interface; flash_attn_interface._flash_attn_forward",
+    "import flash_attn_interface; flash_attn_interface.FlashAttnFunc",
 ):
     with pytest.raises((ImportError, AttributeError), match="does not offer"):
         exec(statement)
-with pytest.raises(ImportError, match="RotaryEmbedding"):
-    exec("from flash_attn.layers.rotary import RotaryEmbedding")
+with pytest.raises(ImportError, match="ApplyRotaryEmbKV_"):
+    exec("from flash_attn.layers.rotary import ApplyRotaryEmbKV_")
 assert importlib.util.find_spec("flash_attn.cute") is None
 print("all there")

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._flash import attended, raising_runtime_errors
-from .._problem import gradients, new_rng_state, with_seeded_dropout
-from ._translate import Lengths, Settings, signed_probabilities, translated
+from .._arguments import check_tensors, translating_errors
+from .._flash import SPLIT_WINDOW, attend_backward, attended
+from .._problem import new_rng_state, with_seeded_dropout
+from ._translate import NAMES, Lengths, Settings, signed_probabilities, translated
 
 Forward = tuple[Tensor, Tensor, Tensor, Tensor]  # the output, the LSE, S_dmask and the state that fixed the dropout
 
@@ -117,7 +118,7 @@ def _flash_attn_varlen_backward(
     return _backward((q, k, v), lengths, settings, rng_state, (dout, out, softmax_lse), (dq, dk, dv))
 
 
-@raising_runtime_errors
+@translating_errors(NAMES | SPLIT_WINDOW)
 def _forward(q: Tensor, k: Tensor, v: Tensor, lengths: Lengths | None, settings: Settings, signs: bool) -> Forward:
     operands, options = translated(q, k, v, lengths, settings)
     rng_state = new_rng_state(options.dropout_p, q.device)
@@ -126,7 +127,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, lengths: Lengths | None, settings:
     return *attended(operands, options), probabilities, rng_state
 
 
-@raising_runtime_errors
+@translating_errors(NAMES | SPLIT_WINDOW)
 def _backward(
     qkv: tuple[Tensor, Tensor, Tensor],
     lengths: Lengths | None,
@@ -135,19 +136,10 @@ def _backward(
     incoming: tuple[Tensor, Tensor, Tensor],
     destinations: tuple[Tensor | None, ...],
 ) -> Tensor:
-    operands, options = translated(*qkv, lengths, settings)
-    for name, destination, tensor in zip(("dq", "dk", "dv"), destinations, qkv, strict=True):
-        if destination is not None and destination.shape != tensor.shape:
-            raise ValueError(f"{name} must have shape {tuple(tensor.shape)}, got {tuple(destination.shape)}")
-    dout, out, lse = incoming if lengths is None else (tensor.unsqueeze(0) for tensor in incoming)
-    with torch.no_grad():
-        found = gradients(with_seeded_dropout(operands, options, rng_state), options, dout, out, lse)
-        # Taken before anything is written, since a caller may reuse `dout` for `dq`.
-        row_sums = (incoming[0].to(operands.lse_dtype) * incoming[1]).sum(-1).mT.contiguous()
-        for destination, gradient in zip(destinations, found[:3], strict=True):
-            if destination is not None:
-                destination.copy_(gradient.view(destination.shape))
-    return row_sums
+    check_tensors(*qkv)
+    seqlens, longest = (None, None) if lengths is None else (lengths.seqlens(qkv[0].device), lengths.max_seqlen_q)
+    options = settings.keywords()
+    return attend_backward(qkv, seqlens, options, incoming, destinations, max_seqlen_q=longest, rng_state=rng_state)[1]
 
 
 @functools.cache

@@ -17,9 +17,11 @@ from ..._attention.internal import (
     normalise,
 )
 from ...testing import reference_attention
+from .._arguments import autocast_mixed, check_tensors, scalar
+from .._flash import NAMES as FLASH_NAMES
 from .._flash import hint_of, options_of
-from .._problem import Problem, check_tensors
 
+NAMES = FLASH_NAMES | {"page_table": "block_table"}
 _TILE = 128  # S_dmask's lengths are rounded up to this
 
 
@@ -32,16 +34,12 @@ class Settings(NamedTuple):
     alibi_slopes: Tensor | None
     deterministic: bool = False
 
-    def cache_keywords(self, most_keys: int) -> dict[str, Any]:
-        """For `foveal.attention_with_cache`. A bound of `most_keys` or more is no bound."""
-        window = [bound if bound is None or bound < most_keys else None for bound in self.window_size]
-        return {**options_of(self.softmax_scale, self.causal, window, self.softcap), "alibi_slopes": self.alibi_slopes}
-
-    def keywords(self, most_keys: int) -> dict[str, Any]:
+    def keywords(self) -> dict[str, Any]:
         """For `foveal.attention`."""
-        return self.cache_keywords(most_keys) | {
-            "dropout_p": self.dropout_p,
-            "deterministic": self.deterministic or None,
+        return options_of(self.softmax_scale, self.causal, self.window_size, self.softcap) | {
+            "alibi_slopes": self.alibi_slopes,
+            "dropout_p": scalar("dropout_p", self.dropout_p),
+            "deterministic": bool(self.deterministic) or None,
         }
 
 
@@ -54,20 +52,29 @@ class Lengths(NamedTuple):
     leftpad_k: Tensor | None = None
     seqused_k: Tensor | None = None
 
+    def seqlens(self, device: torch.device) -> Seqlens:
+        cu_q, cu_k, _, _, table, leftpad, used = self
+        if not isinstance(cu_q, Tensor):
+            raise TypeError(f"cu_seqlens_q must be a tensor, got {type(cu_q).__name__}")
+        if table is None:
+            return Seqlens(cu_q, cu_q if cu_k is None else cu_k, k_lengths=used, k_start=leftpad)
+        if used is None:
+            check_tensor("cu_seqlens_k", cu_k, INTEGERS, device)
+            if cu_k.shape != cu_q.shape:
+                raise ValueError(f"cu_seqlens_k must have shape {tuple(cu_q.shape)}, got {tuple(cu_k.shape)}")
+            used = cu_k.diff()
+        return Seqlens(cu_q, k_lengths=used, k_start=leftpad, page_table=table)
 
-def translated(q: Tensor, k: Tensor, v: Tensor, lengths: Lengths | None, settings: Settings) -> Problem:
+
+def translated(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Lengths | None, settings: Settings
+) -> tuple[Operands, Options]:
     check_tensors(q, k, v)
+    q, k, v = autocast_mixed(q, k, v)
     if lengths is None:
-        return normalise(q, k, v, **settings.keywords(k.shape[1] or 2**29))
-    cu_q, cu_k, max_seqlen_q, max_seqlen_k, table, leftpad, used = lengths
-    check_tensor("cu_seqlens_q", cu_q, INTEGERS, q.device)
-    check_tensor("cu_seqlens_k", cu_k, INTEGERS, q.device)
-    if table is None:
-        seqlens = Seqlens(cu_q, cu_k, k_lengths=used, k_start=leftpad)
-    else:
-        seqlens = Seqlens(cu_q, k_lengths=cu_k.diff() if used is None else used, k_start=leftpad, page_table=table)
-    keywords = settings.keywords(hint_of(max_seqlen_k) or 2**29)
-    return normalise(q, k, v, seqlens, max_seqlen_q=hint_of(max_seqlen_q), **keywords)
+        return normalise(q, k, v, **settings.keywords())
+    seqlens, hint = lengths.seqlens(q.device), hint_of(lengths.max_seqlen_q)
+    return normalise(q, k, v, seqlens, max_seqlen_q=hint, **settings.keywords())
 
 
 def signed_probabilities(operands: Operands, options: Options, lengths: Lengths | None) -> Tensor:

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..._attention import attention, attention_with_cache
 from ..._attention.internal import with_fresh_dropout
-from .._flash import attended, raising_runtime_errors, rotary_of, suits_public_function
-from .._problem import check_tensors
-from .._registry import InvalidInput, claim_operators, refuse_others
+from .._arguments import check_tensors, translating_errors
+from .._flash import attend, attended, options_of
+from .._flash_cache import CACHE_NAMES, attend_cache
+from .._registry import claim_operators, refuse_others
 from . import _low_level
 from ._low_level import (
     _flash_attn_backward,
@@ -17,7 +16,7 @@ from ._low_level import (
     _flash_attn_varlen_backward,
     _flash_attn_varlen_forward,
 )
-from ._translate import Lengths, Settings, signed_probabilities, translated
+from ._translate import NAMES, Lengths, Settings, signed_probabilities, translated
 
 __getattr__ = refuse_others(__name__)
 
@@ -28,7 +27,11 @@ _wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
 
 claim_operators("flash_attn", _low_level.define_operators)
 
+_KV_NAMES = NAMES | {"k": "kv", "v": "kv"}
+_QKV_NAMES = NAMES | dict.fromkeys("qkv", "qkv") | {"cu_seqlens_q": "cu_seqlens", "max_seqlen_q": "max_seqlen"}
 
+
+@translating_errors(NAMES)
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -47,6 +50,7 @@ def flash_attn_func(
     return _attend(q, k, v, None, settings, return_attn_probs)
 
 
+@translating_errors(_KV_NAMES)
 def flash_attn_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -65,6 +69,7 @@ def flash_attn_kvpacked_func(
     return _attend(q, k, v, None, settings, return_attn_probs)
 
 
+@translating_errors(_QKV_NAMES)
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     dropout_p: float = 0.0,
@@ -82,6 +87,7 @@ def flash_attn_qkvpacked_func(
     return _attend(q, k, v, None, settings, return_attn_probs)
 
 
+@translating_errors(NAMES)
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -106,6 +112,7 @@ def flash_attn_varlen_func(
     return _attend(q, k, v, lengths, settings, return_attn_probs)
 
 
+@translating_errors(_KV_NAMES)
 def flash_attn_varlen_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -129,6 +136,7 @@ def flash_attn_varlen_kvpacked_func(
     return _attend(q, k, v, lengths, settings, return_attn_probs)
 
 
+@translating_errors(_QKV_NAMES)
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor,
     cu_seqlens: Tensor,
@@ -149,7 +157,7 @@ def flash_attn_varlen_qkvpacked_func(
     return _attend(q, k, v, lengths, settings, return_attn_probs)
 
 
-@raising_runtime_errors
+@translating_errors(CACHE_NAMES | {"page_table": "block_table"})
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -172,30 +180,26 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Append `k` and `v` to the cache, in place, and attend to it. There is no backward pass."""
-    check_tensors(q, k_cache, v_cache)
-    capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[-1])
-    with torch.no_grad():
-        return attention_with_cache(
-            q, k_cache, v_cache, cache_seqlens, k=k, v=v,
-            page_table=block_table, cache_rows=cache_batch_idx, k_start=cache_leftpad,
-            rotary=rotary_of(rotary_cos, rotary_sin), rotary_interleaved=rotary_interleaved,
-            return_lse=return_softmax_lse,
-            **Settings(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes).cache_keywords(capacity),
-        )  # fmt: skip
+    options = options_of(softmax_scale, causal, window_size, softcap) | {"alibi_slopes": alibi_slopes}
+    results = attend_cache(
+        q, k_cache, v_cache, cache_seqlens, options, k=k, v=v,
+        rotary=(rotary_cos, rotary_sin), rotary_interleaved=rotary_interleaved,
+        page_table=block_table, cache_rows=cache_batch_idx, k_start=cache_leftpad,
+    )  # fmt: skip
+    return results if return_softmax_lse else results[0]
 
 
-@raising_runtime_errors
 def _attend(q: Tensor, k: Tensor, v: Tensor, lengths: Lengths | None, settings: Settings, return_all: bool) -> Any:
     check_tensors(q, k, v)
-    if lengths is None and not return_all and k.ndim == 4 and suits_public_function(k):
-        return attention(q, k, v, **settings.keywords(k.shape[1]))
+    if not return_all:
+        seqlens, longest = (None, None) if lengths is None else (lengths.seqlens(q.device), lengths.max_seqlen_q)
+        return attend(q, k, v, seqlens, settings.keywords(), max_seqlen_q=longest)[0]
     operands, options = translated(q, k, v, lengths, settings)
     operands = with_fresh_dropout(operands, options)
-    out, lse = attended(operands, options)
-    return (out, lse, signed_probabilities(operands, options, lengths)) if return_all else out
+    return *attended(operands, options), signed_probabilities(operands, options, lengths)
 
 
 def _unstacked(name: str, stacked: Tensor, count: int) -> tuple[Tensor, ...]:
     if stacked.ndim < 4 or stacked.shape[-3] != count:
-        raise InvalidInput(f"{name} must have shape (..., {count}, heads, dim), got {tuple(stacked.shape)}")
+        raise ValueError(f"{name} must have shape (..., {count}, heads, dim), got {tuple(stacked.shape)}")
     return stacked.unbind(-3)

@@ -1,4 +1,4 @@
-"""Of FlashAttention's layers, only the rotary function is offered."""
+"""Of FlashAttention's layers, only the rotary embedding is offered."""
 
 from ..._registry import refuse_others
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..._registry import InvalidInput
+from ..._arguments import translating_errors
 from ._entries import coo_entries, csr_entries
-from ._products import masked_matmul
+from ._products import matmul_with_mask
 
 
 def _sddmm(a: Tensor, b: Tensor, _: Tensor, offsets: Tensor, columns: Tensor) -> Tensor:
@@ -47,15 +47,10 @@ _OPERATORS: dict[str, Callable[..., Tensor]] = {
     f"sparse_softmax_backward_sputnik(int m, int n, Tensor row_indices, Tensor values, Tensor gradient, {_CSR})": (
         _softmax_backward
     ),
-    "matmul_with_mask(Tensor a, Tensor b, Tensor mask)": masked_matmul,
+    "matmul_with_mask(Tensor a, Tensor b, Tensor mask)": matmul_with_mask,
 }
 
-
-def _run(function: Callable[..., Tensor], *args: object) -> Tensor:
-    try:
-        return function(*args)
-    except (TypeError, ValueError) as error:
-        raise InvalidInput(str(error)) from error
+_NAMES = {"offsets": "row_offsets", "columns": "column_indices", "dense must": "b must"}
 
 
 @functools.cache
@@ -64,5 +59,5 @@ def define() -> torch.library.Library:
     library = torch.library.Library("xformers", "FRAGMENT")
     for signature, function in _OPERATORS.items():
         name = library.define(f"{signature} -> Tensor")
-        library.impl(name, functools.partial(_run, function), "CompositeImplicitAutograd")
+        library.impl(name, translating_errors(_NAMES)(function), "CompositeImplicitAutograd")
     return library

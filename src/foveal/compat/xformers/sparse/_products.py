@@ -10,14 +10,22 @@ from .csr_tensor import SparseCSRTensor
 
 
 def masked_matmul(a: Tensor, b: Tensor, mask: Tensor | None = None) -> Tensor:
-    """`a @ b`. A boolean mask puts `-inf` where False and any other is added. A sparse mask gives a sparse result."""
+    """`a @ b`. A boolean mask hides what is False, and any other is added, even if it is sparse.
+
+    A boolean sparse mask gives a sparse result. So does a `SparseCSRTensor`, whose values are ignored.
+    """
     if mask is None:
         return a @ b
     if isinstance(mask, SparseCSRTensor):
         return mask._holding(mask._entries.sddmm(a, b.mT))
+    return matmul_with_mask(a, b, mask) if mask.dtype == torch.bool else a @ b + mask.to_dense()
+
+
+def matmul_with_mask(a: Tensor, b: Tensor, mask: Tensor) -> Tensor:
+    """`a @ b` at the entries that a sparse mask stores, or with `-inf` where a dense one is zero. Nothing is added."""
     if mask.layout != torch.strided:
         return _at_coo_entries(a, b, mask.to_sparse_coo().coalesce())
-    return (a @ b).masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else a @ b + mask
+    return (a @ b).masked_fill(mask.logical_not(), -math.inf)
 
 
 def _at_coo_entries(a: Tensor, b: Tensor, mask: Tensor) -> Tensor:
@@ -27,12 +35,12 @@ def _at_coo_entries(a: Tensor, b: Tensor, mask: Tensor) -> Tensor:
             f"a, b and mask must be [B, m, K], [B, K, n] and [B, m, n], got {list(a.shape)}, {list(b.shape)} "
             f"and {list(mask.shape)}"
         )
-    indices, added = mask.indices(), mask.values()
+    indices = mask.indices()
     if mask.shape != shape:
-        batch = torch.arange(len(a), device=a.device).repeat_interleave(len(added))
-        indices, added = torch.cat([batch[None], indices[-2:].repeat(1, len(a))]), added.repeat(len(a))
+        batch = torch.arange(len(a), device=a.device).repeat_interleave(indices.shape[1])
+        indices = torch.cat([batch[None], indices[-2:].repeat(1, len(a))])
     values = sparse.sddmm(a.flatten(0, -2)[None], b.mT.flatten(0, -2)[None], _as_blocks(indices, shape))[0]
-    return coo_tensor(indices, values if added.dtype == torch.bool else values + added, shape)
+    return coo_tensor(indices, values, shape)
 
 
 def coo_softmax(scores: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..... import sparse
 from ....._attention import attention
 from ....._softmax import softmax
+from ...._arguments import translating_errors
 from ...._registry import refuse_others
 from ...sparse._products import coo_product, coo_softmax, coo_tensor, masked_matmul
 from ...sparse.csr_tensor import SparseCSRTensor
@@ -32,28 +33,31 @@ def _create_random_sparsity(matrix: Tensor, sparsity: float, divisible_by: int =
     return matrix.where(kept, matrix.new_zeros(()))
 
 
+@translating_errors({"mask": "att_mask", "bias": "att_mask"})
 def scaled_dot_product_attention(
     q: Tensor, k: Tensor, v: Tensor, att_mask: Mask, dropout: torch.nn.Module | None = None
 ) -> Tensor:
     """A boolean mask keeps what is True, and any other is added. Under a sparse one, the arithmetic is fp32."""
     mask = _unwrapped(att_mask)
     is_sparse = isinstance(mask, SparseCSRTensor) or (mask is not None and mask.layout != torch.strided)
-    share = _share_dropped(dropout)
-    if not is_sparse and share is not None:
-        scores: Any = {} if mask is None else {"mask" if mask.dtype == torch.bool else "bias": mask.unsqueeze(-3)}
-        return attention(q.unsqueeze(2), k.unsqueeze(2), v.unsqueeze(2), dropout_p=share, **scores).squeeze(2)
     with torch.autocast(q.device.type, enabled=False) if is_sparse else contextlib.nullcontext():
         if is_sparse:
             q, k, v = (t.to(torch.promote_types(t.dtype, torch.float32)) for t in (q, k, v))
-        if isinstance(mask, SparseCSRTensor) and share == 0:
-            _check_boolean(mask)
-            return sparse.attention(q.unsqueeze(2), k.unsqueeze(2), v.unsqueeze(2), mask._entries.pattern).squeeze(2)
+        mask, share = _dense_if_added(mask, q), _share_dropped(dropout)
+        heads = q.unsqueeze(2), k.unsqueeze(2), v.unsqueeze(2)
+        if isinstance(mask, SparseCSRTensor):
+            if share == 0:
+                _check_boolean(mask)
+                return sparse.attention(*heads, mask._entries.pattern).squeeze(2)
+        elif share is not None and (mask is None or mask.layout == torch.strided):
+            scores: Any = {} if mask is None else {"mask" if mask.dtype == torch.bool else "bias": mask.unsqueeze(-3)}
+            return attention(*heads, dropout_p=share, **scores).squeeze(2)
         return bmm(_dropped(scaled_query_key_softmax(q, k, mask), dropout), v)
 
 
 def scaled_query_key_softmax(q: Tensor, k: Tensor, att_mask: Mask) -> Any:
-    """The probabilities, sparse if the mask is."""
-    mask = _unwrapped(att_mask)
+    """The probabilities, sparse if the mask is sparse and boolean."""
+    mask = _dense_if_added(_unwrapped(att_mask), q)
     scores = masked_matmul(q / math.sqrt(k.shape[-1]), k.mT, mask)
     if isinstance(mask, SparseCSRTensor):
         _check_boolean(mask)
@@ -73,9 +77,19 @@ def _unwrapped(mask: Mask) -> Tensor | None:
     return mask.values if isinstance(mask, AttentionMask) else mask
 
 
+def _dense_if_added(mask: Tensor | None, q: Tensor) -> Tensor | None:
+    """A mask that is not boolean adds 0 where it stores nothing, and repeats over a batch that it divides."""
+    if mask is None or mask.dtype == torch.bool or isinstance(mask, SparseCSRTensor):
+        return mask
+    mask = mask.to_dense()
+    if mask.ndim == 3 and 1 < len(mask) < len(q) and len(q) % len(mask) == 0:
+        mask = mask.repeat(len(q) // len(mask), 1, 1)
+    return mask if mask.is_floating_point() else mask.to(q.dtype)
+
+
 def _check_boolean(mask: Tensor) -> None:
     if mask.dtype != torch.bool:
-        raise ValueError(f"a CSR mask must be boolean, since its values are not added, got {mask.dtype}")
+        raise ValueError(f"a CSR att_mask must be boolean, since its values are not added, got {mask.dtype}")
 
 
 def _share_dropped(dropout: torch.nn.Module | None) -> float | None:

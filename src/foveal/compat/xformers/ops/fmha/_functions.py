@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ....._merge import merge
+from ...._arguments import translating_errors
 from ._records import Bias, Context, Inputs
 from .common import AttentionBwOpBase, AttentionFwOpBase
 
@@ -99,6 +100,7 @@ def memory_efficient_attention_partial(
     return out, context.lse
 
 
+@translating_errors({"outs": "attn_split", "lses": "lse_split", "out_dtype": "output_dtype"})
 def merge_attentions(
     attn_split: Chunks, lse_split: Chunks, write_lse: bool = True, output_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor | None]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ....._attention.internal import FLOATS
-from ...._problem import check_tensors
+from ...._arguments import check_tensors
 from ._block_biases import BlockBias
 from ._cache_biases import PagedBias
 from ._dense_biases import AttentionBias, LowerTriangularMaskWithTensorBias

@@ -1,17 +1,26 @@
 """From xFormers' layouts and biases to foveal's records, and back."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ....._attention import attention, internal
-from ....._attention.internal import Operands, Options, Seqlens, normalise, with_fresh_dropout
-from ...._problem import autocasting, gradients, with_seeded_dropout
+from ....._attention.internal import FLOATS, Operands, Options, Seqlens, check_tensor, normalise, with_fresh_dropout
+from ...._arguments import autocast_mixed, autocasting, check_tensors, scalar, translating_errors
+from ...._problem import gradients, with_seeded_dropout
 from ._block_biases import BlockBias, BlockDiagonalMask
 from ._cache_biases import BlockDiagonalPaddedKeysMask, PagedBias, PagedBlockDiagonalPaddedKeysMask
 from ._dense_biases import AttentionBias, Band, LowerTriangularMask
 from ._records import Context, Gradients, Inputs, scores_shape, tensor_of
+
+_translating_errors = translating_errors(
+    {"q": "query", "k": "key", "v": "value", "bias": "attn_bias", "dropout_p": "p"}
+    | {"window": "attn_bias's window", "page_table": "attn_bias.block_tables"}
+    | {"cu_seqlens_q": "attn_bias.q_seqinfo.seqstart", "cu_seqlens_k": "attn_bias.k_seqinfo.seqstart"}
+    | {"k_lengths": "attn_bias.k_seqinfo.seqlen", "k_start": "attn_bias.k_seqinfo.seqstart"}
+)
 
 
 class Call(NamedTuple):
@@ -20,6 +29,19 @@ class Call(NamedTuple):
     gathered: Tensor | None  # the rows of K and V that the operands hold, if they are copies
 
 
+@_translating_errors
+def prepared(inputs: Inputs) -> Inputs:
+    """The inputs with numbers for tensors of one element, and with mixed dtypes cast as autocast says."""
+    check_tensors(inputs.query, inputs.key, inputs.value)
+    mixed = autocasting() and not inputs.query.dtype == inputs.key.dtype == inputs.value.dtype
+    if not (mixed or isinstance(inputs.p, Tensor) or isinstance(inputs.scale, Tensor)):
+        return inputs
+    query, key, value = autocast_mixed(inputs.query, inputs.key, inputs.value)
+    p, scale = scalar("p", inputs.p), scalar("scale", inputs.scale)
+    return dataclasses.replace(inputs, query=query, key=key, value=value, p=p, scale=scale)
+
+
+@_translating_errors
 def translated(inputs: Inputs, differentiable: bool) -> Call:
     inputs.validate_inputs()
     q, k, v = _with_one_head_axis(inputs.query, inputs.key, inputs.value, differentiable)
@@ -34,11 +56,13 @@ def translated(inputs: Inputs, differentiable: bool) -> Call:
         added, band = tensor_of(bias), bias._band() if isinstance(bias, AttentionBias) else band
     operands, options = normalise(
         q, k, v, seqlens, bias=None if added is None else _bias_with_one_head_axis(added, inputs.query),
-        window=band[:2], align=band.align, scale=inputs.scale, dropout_p=inputs.p, max_seqlen_q=longest,
+        window=(scalar("window", band.left), scalar("window", band.right)), align=band.align,
+        scale=inputs.scale, dropout_p=inputs.p, max_seqlen_q=longest,
     )  # fmt: skip
     return Call(operands, options, gathered)
 
 
+@_translating_errors
 def forward(inputs: Inputs, rng_state: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The output and the LSE in the inputs' layout, both differentiable."""
     differentiable, bias = torch.is_grad_enabled() and _requires_grad(inputs), inputs.attn_bias
@@ -69,6 +93,8 @@ def backward(inputs: Inputs, context: Context, lse: Tensor, grad: Tensor) -> Gra
         raise ValueError(
             f"grad and output must have shape {out_shape}, got {tuple(grad.shape)} and {tuple(context.out.shape)}"
         )
+    for name, tensor in ("grad", grad), ("output", context.out), ("lse", lse):
+        check_tensor(name, tensor, FLOATS, query.device)
     with torch.no_grad():
         operands, options, gathered = translated(inputs, True)
         operands = with_seeded_dropout(operands, options, context.rng_state)

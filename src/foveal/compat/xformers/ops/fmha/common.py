@@ -48,7 +48,7 @@ class AttentionOpBase:
     @classmethod
     def not_supported_reasons(cls, d: Inputs) -> list[str]:
         try:
-            _translate.translated(d, False)
+            _translate.translated(_translate.prepared(d), False)
         except (TypeError, ValueError) as error:
             return [str(error)]
         return []
@@ -65,6 +65,7 @@ class AttentionFwOpBase(AttentionOpBase):
     @classmethod
     def apply(cls, inp: Inputs, needs_gradient: bool) -> tuple[Tensor, Context | None]:
         """The output and, if `needs_gradient` or `inp.is_partial`, what the backward pass or a merge needs."""
+        inp = _translate.prepared(inp)
         rng_state = new_rng_state(inp.p, inp.device) if needs_gradient and inp.p > 0 else None
         out, lse = _translate.forward(inp, rng_state)
         if (dtype := cls._output_dtype(inp)) is not None:
@@ -95,6 +96,7 @@ class AttentionBwOpBase(AttentionOpBase):
 
     @classmethod
     def apply(cls, ctx: Context, inp: Inputs, grad: Tensor) -> Gradients:
+        inp = _translate.prepared(inp)
         inp.validate_inputs()
         return _translate.backward(inp, ctx, _lse.unpadded(ctx.lse, inp), grad)
 
