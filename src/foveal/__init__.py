@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from . import _quiet as _quiet
 from . import nn, sparse
 from ._attention import Packed, Padded, Paged, attention, explain
 from ._attention.cache import attention_with_cache
@@ -12,6 +13,7 @@ from ._attention.sdpa import scaled_dot_product_attention
 from ._merge import merge
 from ._softmax import softmax
 from ._version import __version__
+from .integrations.pytorch import override_sdpa
 
 if TYPE_CHECKING:
     from . import compat, distributed, integrations, testing
@@ -29,6 +31,7 @@ __all__ = [
     "integrations",
     "merge",
     "nn",
+    "override_sdpa",
     "pack",
     "scaled_dot_product_attention",
     "softmax",

@@ -33,3 +33,21 @@ def no_square_mask(calls):
     for options in calls:
         assert options["bias"] is None
         assert options["mask"] is None or options["mask"].shape[2] == 1
+
+
+@pytest.fixture
+def sdpa_calls(monkeypatch):
+    """The arguments of each call to PyTorch's function that foveal served."""
+    from foveal.integrations.pytorch import _routing
+
+    def record(*args, **options):
+        recorded.append(args)
+        try:
+            return served(*args, **options)
+        except (TypeError, ValueError):
+            recorded.pop()
+            raise
+
+    recorded, served = [], _routing.scaled_dot_product_attention
+    monkeypatch.setattr(_routing, "scaled_dot_product_attention", record)
+    return recorded

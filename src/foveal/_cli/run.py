@@ -1,6 +1,7 @@
-"""Run a program with foveal standing in for xFormers and FlashAttention."""
+"""Run a program with foveal standing in for xFormers and FlashAttention, and optionally for PyTorch's attention."""
 
 import argparse
+import atexit
 import importlib.util
 import os
 import runpy
@@ -8,11 +9,16 @@ import sys
 from pathlib import Path
 
 from .. import compat
+from ..integrations import _report
+from ..integrations.pytorch import override_sdpa
+from .report import print_report
 from .terminal import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "foveal run script.py [args ...]\n       foveal run -m module [args ...]"
+    parser.usage = "foveal run [options] script.py [args ...]\n       foveal run [options] -m module [args ...]"
+    parser.add_argument("--sdpa", action="store_true", help="also run PyTorch's scaled_dot_product_attention on foveal")
+    parser.add_argument("--report", action="store_true", help="at exit, list the calls that were and were not served")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its own arguments")
 
@@ -30,6 +36,10 @@ def main(args: argparse.Namespace) -> int:
         home = sys.path[0]
     sys.path[0], sys.argv = home, list(args.program)
     compat.install()
+    if args.sdpa:
+        override_sdpa()
+    if args.report:  # Unlike a `finally` clause, this waits for the program's threads.
+        atexit.register(print_report, _report.start())
     if args.is_module:
         if not (package := target.partition(".")[0]) or importlib.util.find_spec(package) is None:
             raise UsageError(f"there is no module {target!r}")

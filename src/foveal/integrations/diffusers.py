@@ -1,13 +1,54 @@
-"""foveal as an attention processor of Hugging Face diffusers."""
+"""foveal inside the models of Hugging Face diffusers."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._attention import attention
+from .pytorch import _hooks
 
-__all__ = ["AttnProcessor"]
+__all__ = ["AttnProcessor", "disable", "enable"]
+
+
+def enable(model: Any) -> None:
+    """Run the attention of a model, or of every model in a pipeline, on foveal.
+
+    Each block keeps its own processor. Only its call to PyTorch's `scaled_dot_product_attention` is replaced, under the
+    rules of `foveal.override_sdpa`.
+    """
+    blocks = [block for module in _modules(model) for block in _attention_blocks(module)]
+    if not blocks:
+        raise ValueError(f"model must have attention blocks, and this {type(model).__name__} has none")
+    for block in blocks:
+        _hooks.enable(block)
+
+
+def disable(model: Any) -> None:
+    """Undo `enable`."""
+    for module in _modules(model):
+        for submodule in module.modules():
+            _hooks.disable(submodule)
+
+
+def _modules(model: Any) -> list[torch.nn.Module]:
+    if isinstance(model, torch.nn.Module):
+        return [model]
+    if not hasattr(model, "components"):
+        raise TypeError(f"model must be a torch.nn.Module or a diffusers pipeline, got {type(model).__name__}")
+    return [component for component in model.components.values() if isinstance(component, torch.nn.Module)]
+
+
+def _attention_blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """The smallest modules that hold attention, since every operator in a hooked module costs a little host time."""
+    if hasattr(module, "set_processor"):
+        yield module
+        return
+    inner = [block for child in module.children() for block in _attention_blocks(child)]
+    yield from inner
+    if not inner and any(word in type(module).__name__ for word in ("Attention", "Attn")):
+        yield module
 
 
 class AttnProcessor:

@@ -1,0 +1,89 @@
+"""`foveal run --sdpa` and `--report`, and the command on a fresh install."""
+
+import collections
+import subprocess
+import sys
+
+from foveal._cli.report import print_report
+from foveal.integrations._report import Call
+
+PROGRAM = """
+import sys, threading, torch, foveal
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+from flash_attn import flash_attn_func
+from xformers.ops import memory_efficient_attention_forward_requires_grad
+
+q = torch.randn(2, 3, 5, 16)
+for _ in range(3):
+    sdpa(q, q[:, :, :4], q[:, :, :4])
+with torch.no_grad():
+    torch.nn.MultiheadAttention(16, 2, batch_first=True).eval()(x := q[0], x, x)
+flash_attn_func(q.half(), q.half(), q.half())
+memory_efficient_attention_forward_requires_grad(q[:1], q[:1], q[:1])
+cache, table = torch.zeros(4, 8, 5, 16), torch.arange(4).view(2, 2)
+late = lambda: foveal.attention_with_cache(q, cache, cache.clone(), 2, k=q, v=q, page_table=table)
+threading.Timer(0.2, late).start()
+print(sys.argv[1:])
+sys.exit(3)
+"""
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+
+
+def rows(text):
+    return [" ".join(line.split()) for line in text.splitlines()]
+
+
+def test_the_report_lists_what_was_served_and_what_was_not(tmp_path):
+    (program := tmp_path / "program.py").write_text(PROGRAM)
+    done = python("-m", "foveal", "run", "--sdpa", "--report", program, "--report")
+    assert (done.returncode, done.stdout) == (3, "['--report']\n"), done.stderr
+    assert rows(done.stderr) == [
+        "Attention calls served by foveal: 6",
+        "Calls Function Q K dtype Backend",
+        "3 scaled_dot_product_attention (2, 3, 5, 16) (2, 3, 4, 16) float32 torch",
+        "1 attention (2, 3, 5, 16) (2, 3, 5, 16) float16 torch",
+        "1 attention (1, 3, 5, 16) (1, 3, 5, 16) float32 torch",
+        "1 attention_with_cache (2, 3, 5, 16) (4, 8, 5, 16) float32 torch",
+        "Attention calls left to PyTorch: 1",
+        "Calls Function Q K dtype Reason",
+        "1 nn.MultiheadAttention (3, 5, 16) (3, 5, 16) float32 "
+        "need_weights=True asks for the attention weights, which foveal never forms",
+    ]
+
+
+def test_without_the_flag_pytorch_keeps_its_calls(tmp_path):
+    program = tmp_path / "program.py"
+    program.write_text("import torch; torch.nn.functional.scaled_dot_product_attention(*torch.ones(3, 1, 2, 4, 8))")
+    assert "saw no attention calls" in python("-m", "foveal", "run", "--report", program).stderr
+
+
+def test_many_shapes_are_summed_up(capsys):
+    counts = {Call(True, "attention", "(1,)", f"({keys},)", "float16", "triton"): 2 for keys in range(500)}
+    counts[Call(True, "attention", "(s0,)", "(s1,)", "float16", "chosen at run time")] = 0
+    print_report(collections.Counter(counts))
+    lines = rows(capsys.readouterr().err)
+    assert len(lines) == 14 and lines[0].endswith("1,000")
+    assert lines[-2:] == [
+        "980 attention 490 more shapes triton",
+        "compiled attention (s0,) (s1,) float16 chosen at run time",
+    ]
+
+
+def test_info_says_nothing_of_a_missing_numpy():
+    program = """
+import runpy, sys
+
+class WithoutNumpy:
+    def find_spec(self, name, path, target=None):
+        if name == "numpy" and sys._getframe(2).f_globals["__name__"] != "importlib.util":
+            raise ModuleNotFoundError("No module named 'numpy'", name=name)
+
+sys.meta_path.insert(0, WithoutNumpy())
+runpy.run_module("foveal", run_name="__main__")
+"""
+    done = python("-c", program, "info")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.startswith("Versions")
