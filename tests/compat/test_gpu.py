@@ -8,10 +8,19 @@ import torch
 from foveal import Packed, Padded
 from foveal.compat import flash_attn as fa2
 from foveal.compat import flash_attn_interface as fa3
+from foveal.compat import flash_mla
 from foveal.compat.flash_attn import flash_attn_interface as low
+from foveal.compat.flash_attn.cute import interface as fa4
 from foveal.compat.xformers.components.attention import core
 from foveal.compat.xformers.ops import fmha
-from foveal.testing import assert_accurate, assert_attention_accurate, offsets_of, random_qkv, reference_attention
+from foveal.testing import (
+    assert_accurate,
+    assert_attention_accurate,
+    offsets_of,
+    paged_cache,
+    random_qkv,
+    reference_attention,
+)
 
 from .biases import cases
 
@@ -84,6 +93,30 @@ def test_decoding_with_qv_over_a_latent_cache():
     lengths = torch.tensor([300, 77], dtype=torch.int32, device=DEVICE)
     found = fa3.flash_attn_with_kvcache(q, k, v, qv=qv, cache_seqlens=lengths)
     check(found, (wide_q, latent, v), sequences=Padded(k_lengths=lengths))
+
+
+def test_flash_mla():
+    q, latent, _ = inputs(2, 2, 320, 16, 576, kv_heads=1)
+    pages, _, table = paged_cache(latent, latent, 64)
+    lengths = torch.tensor([300, 77], dtype=torch.int32, device=DEVICE)
+    out, _ = flash_mla.flash_mla_with_kvcache(q, pages, table, lengths, 512, *flash_mla.get_mla_metadata(), causal=True)
+    check(out, (q, latent, latent[..., :512]), causal=True, sequences=Padded(k_lengths=lengths))
+
+
+def test_the_separate_passes_of_version_4_with_a_sink():
+    *qkv, sink = tensors = [*inputs(2, 150, 200, 2, 64), torch.randn(2, device=DEVICE)]
+    out, lse = fa4._flash_attn_fwd(*qkv, causal=True, learnable_sink=sink)
+    dout, dlse = torch.randn_like(out), torch.randn_like(lse)
+    found = fa4._flash_attn_bwd(*qkv, out, dout, lse, causal=True, dlse=dlse, learnable_sink=sink)
+    expected = []
+    for precision in (torch.float64, DTYPE):
+        leaves = [t.to(precision).detach().requires_grad_() for t in tensors]
+        results = reference_attention(
+            *leaves[:3], causal=True, sink_logits=leaves[3], return_lse=True, precision=precision
+        )
+        expected.append(torch.autograd.grad(results, leaves, (dout.to(results[0]), dlse.to(results[1]))))
+    for gradients in zip(found, *expected, strict=True):
+        assert_accurate(*gradients)
 
 
 def test_sparse_attention():

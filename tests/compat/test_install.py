@@ -46,6 +46,27 @@ print(padding.OWNER, xformers.__name__, torch.ops.xformers.csr_sddmm, hopper.pad
     assert found == ["user", "foveal.compat.xformers", "xformers.csr_sddmm", "foveal.compat.padding"]
 
 
+def test_choosing_the_libraries(tmp_path):
+    """A real `flash_mla` stays unless it is named."""
+    (tmp_path / "flash_mla.py").write_text("")
+    program = """
+import importlib.metadata, importlib.util, foveal.compat
+def show():
+    specs = map(importlib.util.find_spec, ("xformers", "flash_attn", "flash_attn_interface", "test_util", "flash_mla"))
+    print(*[int(spec is not None and spec.origin.startswith(foveal.compat.__path__[0])) for spec in specs], sep="")
+foveal.compat.install(["flash_attn"])
+print(*[d.name for d in importlib.metadata.distributions() if "offered by foveal" in (d.read_text("METADATA") or "")])
+show(), foveal.compat.install(), show(), foveal.compat.install(foveal.compat.LIBRARIES), show()
+"""
+    found = python("-c", program, cwd=tmp_path).split()
+    assert found == ["flash_attn", "flash_attn_4", "01000", "11110", "11111"]
+
+
+def test_an_unknown_library():
+    with pytest.raises(ValueError, match=r"among xformers, flash_attn, .* got 'flash-attn'"):
+        foveal.compat.install(["xformers", "flash-attn"])
+
+
 def test_a_test_suite_in_the_original_names(tmp_path):
     (tmp_path / "test_theirs.py").write_text(
         "import hopper.test_util, test_util\n"
@@ -59,6 +80,7 @@ def test_transformers_with_flash_attention():
         "llama flash_attention_2 foveal.compat.flash_attn.flash_attn_interface",
         "mistral flash_attention_2 foveal.compat.flash_attn.flash_attn_interface",
         "llama flash_attention_3 foveal.compat.flash_attn_interface",
+        "mistral flash_attention_4 foveal.compat.flash_attn.cute.interface",
     ]
 
 
@@ -68,4 +90,4 @@ def test_diffusers_with_xformers():
 
 
 def test_pytorchs_providers():
-    assert foveal_run(PROGRAMS / "with_pytorch.py").split() == ["FA3"]
+    assert foveal_run(PROGRAMS / "with_pytorch.py").split() == ["FA3", "FA4"]

@@ -1,8 +1,11 @@
-"""xFormers and FlashAttention, as shims over foveal. They translate arguments and hold no kernels.
+"""xFormers, FlashAttention and FlashMLA, as shims over foveal. They translate arguments and hold no kernels.
 
 Import them from here, as in `from foveal.compat import xformers`, or call `install()` and keep the original names.
 """
 
+from . import _registry
 from ._install import install
 
-__all__ = ["install"]
+LIBRARIES = tuple(_registry.LIBRARIES)  # the names that `install` takes
+
+__all__ = ["LIBRARIES", "install"]

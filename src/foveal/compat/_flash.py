@@ -1,5 +1,6 @@
 """What the shims for FlashAttention 2, 3 and 4 and FlashMLA share: their options, and each pass over their layouts."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -132,46 +133,65 @@ def attended(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
     return (out, lse) if operands.cu_seqlens_q is None else (out.squeeze(0), lse.squeeze(0))
 
 
+def backward_pass(
+    qkv: tuple[Tensor, Tensor, Tensor],
+    seqlens: Seqlens | None,
+    options: dict[str, Any],
+    incoming: tuple[Tensor, Tensor, Tensor, Tensor | None],
+    destinations: tuple[Tensor | None, ...],
+    max_seqlen_q: int | Tensor | None = None,
+    rng_state: Tensor | None = None,
+) -> tuple[list[Tensor], Tensor | None]:
+    """dQ, dK and dV from `(dout, out, lse, dlse)`, and the sinks' gradient. `destinations` are only checked."""
+    check_tensors(*qkv)
+    q, k, v = qkv
+    if seqlens is not None:
+        q, k, v, seqlens = _packed_alike(q, k, v, seqlens)
+    operands, checked = normalise(q, k, v, seqlens, max_seqlen_q=hint_of(max_seqlen_q), **options)
+    operands = with_seeded_dropout(operands, checked, rng_state)
+    *batch, tokens, heads, _ = qkv[0].shape
+    out_shape, lse_shape = (*batch, tokens, heads, v.shape[-1]), (*batch, heads, tokens)
+    shapes = (*(t.shape for t in qkv), out_shape, out_shape, lse_shape, lse_shape)
+    for name, tensor, shape in zip(_BACKWARD_NAMES, (*destinations, *incoming), shapes, strict=True):
+        if tensor is not None or name in ("dout", "out", "softmax_lse"):
+            check_tensor(name, tensor, FLOATS, q.device)
+            if tensor is not None and tensor.shape != shape:
+                raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(tensor.shape)}")
+
+    def as_lse(rows: Tensor) -> Tensor:
+        return (rows.transpose(0, 1) if batch and q.ndim == 3 else rows).reshape(operands.lse_shape)
+
+    dout, out, lse, dlse = incoming
+    with torch.no_grad():
+        dout, out = dout.reshape(operands.out_shape), out.reshape(operands.out_shape)
+        found = gradients(operands, checked, dout, out, as_lse(lse), dlse=None if dlse is None else as_lse(dlse))
+    return [gradient.view(t.shape) for gradient, t in zip(found[:3], qkv, strict=True)], found.sink_logits
+
+
 def attend_backward(
     qkv: tuple[Tensor, Tensor, Tensor],
     seqlens: Seqlens | None,
     options: dict[str, Any],
     incoming: tuple[Tensor, Tensor, Tensor],
     destinations: tuple[Tensor | None, ...],
-    *,
     max_seqlen_q: int | Tensor | None = None,
     rng_state: Tensor | None = None,
-) -> tuple[list[Tensor], Tensor]:
-    """dQ, dK and dV from `(dout, out, lse)`, in `destinations` where given, and each row's `dout . out`."""
-    check_tensors(*qkv)
-    (q, k, v), (dout, out, lse) = qkv, incoming
-    if seqlens is not None:
-        q, k, v, seqlens = _packed_alike(q, k, v, seqlens)
-    operands, checked = normalise(q, k, v, seqlens, max_seqlen_q=hint_of(max_seqlen_q), **options)
-    operands = with_seeded_dropout(operands, checked, rng_state)
-    *batch, tokens, heads, _ = qkv[0].shape
-    out_shape = (*batch, tokens, heads, v.shape[-1])
-    shapes = (*(t.shape for t in qkv), out_shape, out_shape, (*batch, heads, tokens))
-    for name, tensor, shape in zip(_BACKWARD_NAMES, (*destinations, *incoming), shapes, strict=True):
-        if tensor is not None or name not in ("dq", "dk", "dv"):
-            check_tensor(name, tensor, FLOATS, q.device)
-            if tensor is not None and tensor.shape != shape:
-                raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(tensor.shape)}")
+) -> Tensor:
+    """As in versions 2 and 3: fill `destinations` from `(dout, out, lse)`, and return each row's `dout . out`."""
+    found, _ = backward_pass(qkv, seqlens, options, (*incoming, None), destinations, max_seqlen_q, rng_state)
+    dout, out = (t.detach() for t in incoming[:2])
+    # The sums are taken before anything is written, since a caller may reuse `dout` for `dq`.
+    row_sums = (dout.to(torch.promote_types(qkv[0].dtype, torch.float32)) * out).sum(-1).mT.contiguous()
+    stored(found, destinations)
+    return row_sums
+
+
+def stored(results: Sequence[Tensor], destinations: Sequence[Tensor | None]) -> list[Tensor]:
     with torch.no_grad():
-        # The sums are taken before anything is written, since a caller may reuse `dout` for `dq`.
-        row_sums = (dout.to(operands.lse_dtype) * out).sum(-1).mT.contiguous()
-        lse = lse.transpose(0, 1) if batch and q.ndim == 3 else lse
-        dout, out, lse = (
-            dout.reshape(operands.out_shape),
-            out.reshape(operands.out_shape),
-            lse.reshape(operands.lse_shape),
-        )
-        found = gradients(operands, checked, dout, out, lse)
-        results = [gradient.view(t.shape) for gradient, t in zip(found[:3], qkv, strict=True)]
-        return [r if d is None else d.copy_(r) for d, r in zip(destinations, results, strict=True)], row_sums
+        return [r if d is None else d.copy_(r) for r, d in zip(results, destinations, strict=True)]
 
 
-_BACKWARD_NAMES = ("dq", "dk", "dv", "dout", "out", "softmax_lse")
+_BACKWARD_NAMES = ("dq", "dk", "dv", "dout", "out", "softmax_lse", "dlse")
 
 
 def combine(out_partial: Tensor, lse_partial: Tensor, out: Tensor | None, out_dtype: Any) -> tuple[Tensor, Tensor]:

@@ -116,7 +116,7 @@ def _flash_attn_backward(
     options = options_of(softmax_scale, is_causal or causal, window, softcap)
     options["deterministic"] = bool(deterministic) or None
     seqlens, incoming = seqlens_of(cu_seqlens_q, cu_seqlens_k, sequed_q, sequed_k), (dout, out, softmax_lse)
-    return attend_backward((q, k, v), seqlens, options, incoming, (dq, dk, dv), max_seqlen_q=max_seqlen_q)[1]
+    return attend_backward((q, k, v), seqlens, options, incoming, (dq, dk, dv), max_seqlen_q)
 
 
 def _bwd(*args: Any) -> tuple[Tensor, ...]:

@@ -6,7 +6,7 @@ import importlib.util
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -14,31 +14,52 @@ from types import ModuleType
 from typing import Any
 
 from .._version import __version__
-from ._registry import GENERAL_NAMES, PREFIX, RELEASES, Release, claim_all_operators, is_ours, refusal
+from ._registry import (
+    GENERAL_NAMES,
+    LIBRARIES,
+    PREFIX,
+    Release,
+    can_be_imported,
+    installed,
+    is_ours,
+    mark_installed,
+    refusal,
+)
 
-_CLAIMED = tuple(module for release in RELEASES for module in release.modules)
 _PROBERS = ("diffusers", "transformers")  # these look for the libraries once and remember the answer
 
 
-def install() -> None:
-    """Let `import xformers`, `import flash_attn` and `import flash_attn_interface` give foveal's shims.
+def install(libraries: Iterable[str] | None = None) -> None:
+    """Let `import xformers`, `flash_attn`, `flash_attn_interface` and `flash_mla` give foveal's shims.
 
     This holds for this process only, and writes nothing to disk. Call it before importing transformers or
-    diffusers. `hopper`, `padding` and `test_util` are offered too, unless another module has the name.
+    diffusers. `hopper`, `padding` and `test_util` come with FlashAttention 3, unless another module has the name.
+
+    Args:
+        libraries: Any of "xformers", "flash_attn" (versions 2 and 4), "flash_attn_3" and "flash_mla". By default
+            all, except that a real `flash_mla` stays, since foveal has only its dense functions.
 
     Raises:
+        ValueError: if a name is not one of those.
         RuntimeError: if one of the real libraries is already imported.
     """
-    real = [name for name in _CLAIMED if sys.modules.get(name) is not None and not is_ours(name)]
+    if libraries is None:
+        libraries = [name for name in LIBRARIES if name != "flash_mla" or not can_be_imported(name)]
+    chosen = [libraries] if isinstance(libraries, str) else list(libraries)
+    if unknown := [name for name in chosen if name not in LIBRARIES]:
+        raise ValueError(f"libraries must be among {', '.join(LIBRARIES)}, got {unknown[0]!r}")
+    real = [name for name in _modules(chosen) if sys.modules.get(name) is not None and not is_ours(name)]
     if real:
         raise RuntimeError(
             f"foveal cannot stand in for {' and '.join(real)}, already imported: call foveal.compat.install() "
             "before any other import, or start the program with `foveal run`"
         )
-    if any(isinstance(finder, _Finder) for finder in sys.meta_path):
+    if installed.issuperset(chosen):
         return
-    sys.meta_path.insert(0, _Finder())
-    claim_all_operators()
+    if not installed:
+        sys.meta_path.insert(0, _Finder())
+    for name in chosen:
+        mark_installed(name)
     for name in _PROBERS:
         if name in sys.modules:
             warnings.warn(
@@ -46,6 +67,14 @@ def install() -> None:
                 "xFormers and FlashAttention are missing",
                 stacklevel=2,
             )
+
+
+def _releases(libraries: Collection[str]) -> list[Release]:
+    return [release for name, releases in LIBRARIES.items() if name in libraries for release in releases]
+
+
+def _modules(libraries: Collection[str]) -> list[str]:
+    return list(dict.fromkeys(module for release in _releases(libraries) for module in release.modules))
 
 
 class _Finder(importlib.metadata.DistributionFinder):
@@ -67,15 +96,15 @@ class _Finder(importlib.metadata.DistributionFinder):
     def _claims(self, name: str) -> bool:
         if "." in name:
             return is_ours(name.partition(".")[0])
-        if name in GENERAL_NAMES:
+        if name in GENERAL_NAMES and "flash_attn_3" in installed:
             others = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
             return all(finder.find_spec(name, None) is None for finder in others)
-        return name in _CLAIMED
+        return name in _modules(installed)
 
     def find_distributions(self, context: Any = None) -> Iterator[importlib.metadata.Distribution]:
         wanted = getattr(context, "name", None)
         if getattr(context, "path", sys.path) == sys.path:  # any other path asks what is on disk there
-            for release in RELEASES:
+            for release in _releases(installed):
                 if wanted is None or re.sub(r"[-_.]+", "_", wanted).lower() == release.name:
                     yield _Distribution(release)
 

@@ -36,10 +36,17 @@ def with_seeded_dropout(operands: Operands, options: Options, rng_state: Tensor 
 
 
 def gradients(
-    operands: Operands, options: Options, dout: Tensor, out: Tensor, lse: Tensor, bias_grad: bool = False
+    operands: Operands,
+    options: Options,
+    dout: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    bias_grad: bool = False,
+    dlse: Tensor | None = None,
 ) -> Gradients:
     """The backward pass alone. `out` and `lse` may be those of attention over more keys than these."""
     with torch.no_grad():
         dout, out = dout.to(operands.out_dtype), out.to(operands.out_dtype).contiguous()
-        incoming = Incoming(dout, None, out, lse.to(operands.lse_dtype).contiguous(), None)
+        dlse = None if dlse is None else dlse.to(operands.lse_dtype).contiguous()
+        incoming = Incoming(dout, dlse, out, lse.to(operands.lse_dtype).contiguous(), None)
         return backward(operands, options, incoming, bias_grad)

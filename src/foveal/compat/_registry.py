@@ -24,13 +24,22 @@ class Release(NamedTuple):
 XFORMERS = Release("xformers", "0.0.30", ("xformers",))
 FLASH_ATTENTION_2 = Release("flash_attn", "2.8.3", ("flash_attn", "fused_softmax_lib"))
 FLASH_ATTENTION_3 = Release("flash_attn_3", "3.0.0", ("flash_attn_3", "flash_attn_interface"))
-RELEASES = (XFORMERS, FLASH_ATTENTION_2, FLASH_ATTENTION_3)
+FLASH_ATTENTION_4 = Release("flash_attn_4", "4.0.0b43", ("flash_attn",))
+FLASH_MLA = Release("flash_mla", "1.0.0", ("flash_mla",))
+
+# What a user can choose. Versions 2 and 4 of FlashAttention are one package, so they go together.
+LIBRARIES = {
+    "xformers": (XFORMERS,),
+    "flash_attn": (FLASH_ATTENTION_2, FLASH_ATTENTION_4),
+    "flash_attn_3": (FLASH_ATTENTION_3,),
+    "flash_mla": (FLASH_MLA,),
+}
 
 # Files of FlashAttention 3's source tree. Anyone may have a module of such a name, and then theirs comes first.
 GENERAL_NAMES = ("hopper", "padding", "test_util")
 
-_installed = False
-_held_back: list[Callable[[], object]] = []
+installed: set[str] = set()
+_held_back: dict[str, Callable[[], object]] = {}
 
 
 def refusal(name: str) -> str:
@@ -56,10 +65,10 @@ def is_ours(name: str) -> bool:
 
 def claim_operators(package: str, define: Callable[[], object]) -> None:
     """Fill `torch.ops.<package>`. Where the real package is installed, it keeps that right until `install()`."""
-    if _installed or not _can_be_imported(package):
+    if package in installed or not can_be_imported(package):
         define()
     else:
-        _held_back.append(define)
+        _held_back[package] = define
 
 
 def claim_flash_attn_3_operators(define: Callable[[], object]) -> None:
@@ -70,23 +79,22 @@ def claim_flash_attn_3_operators(define: Callable[[], object]) -> None:
     """
 
     def define_if_free() -> None:
-        if not hasattr(torch.ops.flash_attn_3, "fwd") and not _can_be_imported("fa3_fwd_interface"):
+        if not hasattr(torch.ops.flash_attn_3, "fwd") and not can_be_imported("fa3_fwd_interface"):
             define()
 
-    if _installed:
+    if "flash_attn_3" in installed:
         define_if_free()
     else:
-        _held_back.append(define_if_free)
+        _held_back["flash_attn_3"] = define_if_free
 
 
-def claim_all_operators() -> None:
-    global _installed
-    _installed = True
-    while _held_back:
-        _held_back.pop()()
+def mark_installed(library: str) -> None:
+    installed.add(library)
+    if library in _held_back:
+        _held_back.pop(library)()
 
 
-def _can_be_imported(package: str) -> bool:
+def can_be_imported(package: str) -> bool:
     if package in sys.modules:
         return sys.modules[package] is not None and not is_ours(package)
     return getattr(importlib.util.find_spec(package), "origin", None) is not None  # a mere folder has no origin

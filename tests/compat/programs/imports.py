@@ -12,8 +12,8 @@ import foveal.compat
 
 foveal.compat.install()  # a second time
 assert importlib.util.find_spec("xformers") and importlib.util.find_spec("flash_attn_3")
-versions = [importlib.metadata.version(name) for name in ("xformers", "flash-attn", "flash_attn_3")]
-assert versions == ["0.0.30", "2.8.3", "3.0.0"]
+versions = [importlib.metadata.version(name) for name in ("xformers", "flash-attn", "flash_attn_3", "flash-attn-4")]
+assert versions == ["0.0.30", "2.8.3", "3.0.0", "4.0.0b43"]
 providers = importlib.metadata.packages_distributions()
 assert "flash_attn" in providers["flash_attn"] and "flash_attn_3" in providers["flash_attn_interface"]
 
@@ -25,7 +25,8 @@ assert torch.ops.xformers.sddmm_sputnik and torch.ops.flash_attn._flash_attn_for
 assert importlib.import_module("hopper.test_util").attention_ref is importlib.import_module("test_util").attention_ref
 
 for statement in (
-    "import flash_attn.cute",
+    "import flash_attn.cute.block_sparsity",
+    "from flash_mla import flash_mla_sparse_fwd",
     "from flash_attn.ops.triton.layer_norm import rms_norm_fn",
     "from xformers.ops import SwiGLU",
     "import xformers.ops; xformers.ops.swiglu",
@@ -35,5 +36,5 @@ for statement in (
         exec(statement)
 with pytest.raises(ImportError, match="ApplyRotaryEmbKV_"):
     exec("from flash_attn.layers.rotary import ApplyRotaryEmbKV_")
-assert importlib.util.find_spec("flash_attn.cute") is None
+assert importlib.util.find_spec("flash_attn.losses") is None
 print("all there")

@@ -2,7 +2,7 @@
 
 import torch
 from torch.nn import attention
-from torch.nn.attention import _fa3
+from torch.nn.attention import _fa3, _fa4
 
 from foveal import Packed
 from foveal.testing import assert_accurate, offsets_of, random_qkv, reference_attention
@@ -30,6 +30,7 @@ def check(name, forward, backward, lengths_backward):
 
 
 check("FA3", _fa3._fa3_run_forward, _fa3._fa3_run_backward, (70, 70))
+check("FA4", _fa4._fa4_run_forward, _fa4._fa4_run_backward, ())
 
 # The other operators, with the schemas' defaults.
 ops, qkv = torch.ops.flash_attn_3, [t.detach()[None] for t in QKV]

@@ -1,4 +1,4 @@
-"""For `foveal run`: small models with FlashAttention 2 and 3, held to the accuracy rule against eager attention."""
+"""For `foveal run`: small models with FlashAttention 2, 3 and 4, held to the accuracy rule against eager attention."""
 
 import copy
 
@@ -18,6 +18,7 @@ def pretend_there_is_a_gpu():
     import_utils.is_torch_cuda_available = lambda: True
     import_utils.is_flash_attn_2_available.cache_clear()
     import_utils.is_flash_attn_3_available.cache_clear()
+    import_utils.is_flash_attn_4_available.cache_clear()
     for entry in modeling_flash_attention_utils.FLASH_ATTENTION_COMPATIBILITY_MATRIX.values():
         entry.pop("cuda_min_major_version", None)
 
@@ -58,3 +59,4 @@ if DEVICE == "cpu":
 check(LlamaConfig(**SIZES), "flash_attention_2", (training_step, decoding_step))
 check(MistralConfig(**SIZES, sliding_window=16), "flash_attention_2", (training_step,))
 check(LlamaConfig(**SIZES), "flash_attention_3", (training_step, decoding_step))
+check(MistralConfig(**SIZES, sliding_window=16), "flash_attention_4", (training_step,))

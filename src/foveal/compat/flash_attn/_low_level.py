@@ -139,7 +139,7 @@ def _backward(
     check_tensors(*qkv)
     seqlens, longest = (None, None) if lengths is None else (lengths.seqlens(qkv[0].device), lengths.max_seqlen_q)
     options = settings.keywords()
-    return attend_backward(qkv, seqlens, options, incoming, destinations, max_seqlen_q=longest, rng_state=rng_state)[1]
+    return attend_backward(qkv, seqlens, options, incoming, destinations, longest, rng_state)
 
 
 @functools.cache
