@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -26,3 +27,21 @@ def _sharing_the_gpu():
     yield
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
         torch.cuda.empty_cache()  # the other workers need it
+
+
+def pytest_configure():
+    if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
+        _round_to_bf16_as_a_gpu_does()
+
+
+def _round_to_bf16_as_a_gpu_does():
+    """Triton's interpreter truncates, which the accuracy rule rightly takes for a wrong scale."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def narrowed(builder, source, dtype):
+        if (source.dtype.scalar, dtype.scalar) != (tl.float32, tl.bfloat16):
+            return builder.cast_impl(source, dtype)
+        return TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+
+    InterpreterBuilder.create_fp_trunc = narrowed

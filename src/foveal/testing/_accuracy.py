@@ -1,7 +1,12 @@
-"""The accuracy rule: against fp64, twice the error of plain PyTorch in the same dtype, plus a rounding floor."""
+"""The accuracy rule: against fp64, twice the error of plain PyTorch in the same dtype, plus a rounding floor.
+
+That leaves room for a scale that is off by over 1% in bf16, so `_scale_error.py` tests for such a bias separately.
+"""
 
 import torch
 from torch import Tensor
+
+from ._scale_error import SCALE_TOLERANCE, scale_error
 
 _ERROR_RATIO = 2
 # Sixteen-bit results are summed in fp32 and rounded once. Wider ones are rounded at every step of the sum.
@@ -10,9 +15,15 @@ _WIDE_FLOOR_ULPS = 8
 
 
 def assert_accurate(
-    actual: Tensor, exact: Tensor, plain: Tensor, *, name: str = "result", cancelled: Tensor | None = None
+    actual: Tensor,
+    exact: Tensor,
+    plain: Tensor,
+    *,
+    name: str = "result",
+    cancelled: Tensor | None = None,
+    scale_tolerance: float = SCALE_TOLERANCE,
 ) -> None:
-    """Raise `AssertionError` unless `actual` keeps the accuracy rule, in both maximum and RMS error.
+    """Raise `AssertionError` unless `actual` keeps the accuracy rule, in maximum error, RMS error and scale.
 
     Args:
         actual: The result under test. Its dtype sets the rounding floor.
@@ -20,18 +31,27 @@ def assert_accurate(
         plain: The same computation by plain PyTorch in the dtype under test.
         name: What the message calls the result.
         cancelled: Terms that cancel in the result. Their rounding does not cancel, so they count toward the floor.
+        scale_tolerance: The relative error that all entries may have in common. By default, one rounding to bf16.
     """
-    if problem := inaccuracy(actual, exact, plain, cancelled=cancelled):
+    if problem := inaccuracy(actual, exact, plain, cancelled=cancelled, scale_tolerance=scale_tolerance):
         raise AssertionError(f"{name}: {problem}")
 
 
-def inaccuracy(actual: Tensor, exact: Tensor, plain: Tensor, *, cancelled: Tensor | None = None) -> str | None:
+def inaccuracy(
+    actual: Tensor,
+    exact: Tensor,
+    plain: Tensor,
+    *,
+    cancelled: Tensor | None = None,
+    scale_tolerance: float = SCALE_TOLERANCE,
+) -> str | None:
     """How `actual` breaks the rule of `assert_accurate`, in one line, or None if it keeps it."""
     if not actual.shape == exact.shape == plain.shape:
         return f"shape is {tuple(actual.shape)}, not that of exact {tuple(exact.shape)} and plain {tuple(plain.shape)}"
     if actual.numel() == 0:
         return None
     floor = rounding_floor(actual.dtype)
+    scale_tolerance = max(scale_tolerance, torch.finfo(actual.dtype).eps / 2)
     subnormal = torch.finfo(actual.dtype).smallest_normal * floor
     actual, exact, plain = (t.detach().to(exact.device, torch.float64) for t in (actual, exact, plain))
 
@@ -47,6 +67,8 @@ def inaccuracy(actual: Tensor, exact: Tensor, plain: Tensor, *, cancelled: Tenso
         allowed = _ERROR_RATIO * of_plain + floor * of_result + subnormal
         if found > allowed:
             return f"{measure} error {found:.3g} > {allowed:.3g} (plain {of_plain:.3g}), {_worst(error, actual, exact)}"
+    if (bias := scale_error(actual, exact, plain, size, scale_tolerance, subnormal)) is not None:
+        return f"scale error {bias:+.2%} over the whole tensor, where {scale_tolerance:.2%} is allowed"
     return None
 
 

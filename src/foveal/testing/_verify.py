@@ -11,6 +11,7 @@ from ._accuracy import inaccuracy, rounding_floor
 from ._dropout import dropout_mask
 from ._layout import grid_shape, spans
 from ._reference import reference_attention
+from ._scale_error import FP8_SCALE_TOLERANCE, SCALE_TOLERANCE
 
 
 def assert_attention_accurate(
@@ -44,6 +45,7 @@ def assert_attention_accurate(
 
     all_fp8 = q.itemsize == 1
     precision = torch.bfloat16 if all_fp8 else q.dtype
+    scale_tolerance = FP8_SCALE_TOLERANCE if all_fp8 else SCALE_TOLERANCE
     actual = run(attention, False, **options)
     exact = run(reference_attention, True, **shared)
     plain = run(
@@ -52,7 +54,7 @@ def assert_attention_accurate(
     )  # fmt: skip
 
     problems = {
-        "out": inaccuracy(actual[0], exact[0], plain[0]),
+        "out": inaccuracy(actual[0], exact[0], plain[0], scale_tolerance=scale_tolerance),
         # The logarithm turns the sum's relative error into an absolute one, however near zero the LSE is.
         "lse": inaccuracy(actual[1], exact[1], plain[1], cancelled=torch.ones_like(exact[1])),
     }
