@@ -16,6 +16,12 @@ HAS_GPU = torch.cuda.is_available()
 FP8 = torch.float8_e4m3fn
 
 
+def _suits_hopper(tensor):
+    """This is judged apart from the backend's own reasons, so that a wrong one fails a test and does not skip it."""
+    steps = tensor.storage_offset(), *tensor.stride()[:-1], tensor.shape[-1]
+    return tensor.itemsize <= 2 and tensor.stride(-1) == 1 and all(n * tensor.itemsize % 16 == 0 for n in steps)
+
+
 class Target(NamedTuple):
     backend: str
     device: str
@@ -45,9 +51,10 @@ class Target(NamedTuple):
         return marks
 
     def attention(self, q, k, v, **options):
-        """`foveal.attention` on this backend. Only `hopper`, which is a specialist, may decline."""
-        if self.backend == "hopper" and (reasons := foveal.explain(q, k, v, **options).reasons["hopper"]):
-            pytest.skip(f"hopper {reasons[0]}")
+        """`foveal.attention` on this backend. Only `hopper` may decline, and only tensors that it is known to."""
+        if self.backend == "hopper" and not all(map(_suits_hopper, (q, k, v))):
+            if reasons := foveal.explain(q, k, v, **options).reasons["hopper"]:
+                pytest.skip(f"hopper {reasons[0]}")
         return foveal.attention(q, k, v, backend=self.backend, **options)
 
     def check(self, q, k, v, **options):

@@ -16,6 +16,7 @@ from foveal.testing import assert_attention_accurate
 
 from .cases import COVERING, FEATURES, PLAIN, VARIANTS, Size, build, long_size_of, sizes_of
 from .targets import CPU, EVERY, FP8, FULL, HOPPER, INTERPRETER, TORCH, poisoned_allocations, same_bits
+from .views import VIEWS
 
 # The interpreter takes about a second for every twenty tiles.
 BRIEF, BRIEF_DECODING = Size(131, 69, 40, 30, 3, 50, heads=2), Size(2, 261, 250, 1, 4, 300, heads=2)
@@ -70,9 +71,29 @@ def test_accurate(target, variant, size, monkeypatch):
     "variant", [v for v in VARIANTS if v.layout in ("padded", "paged")], ids=lambda variant: variant.name
 )
 def test_the_torch_backend_without_reading_lengths(variant, monkeypatch):
-    """The way that it takes on a GPU."""
-    monkeypatch.setattr(spans, "may_read", lambda tensor: False)
+    """The way that it takes on a GPU, where reading a value would stall the host."""
+
+    def blindly(*inputs, **options):
+        with monkeypatch.context() as patch:
+            for reader in "__bool__", "__int__", "item", "tolist":
+                patch.setattr(torch.Tensor, reader, lambda _: pytest.fail("a value was read on the host"))
+            return attention(*inputs, **options)
+
+    attention = foveal.attention
+    monkeypatch.setattr(foveal, "attention", blindly)
+    for module in spans, tiles:
+        monkeypatch.setattr(module, "may_read", lambda tensor: False)
     test_accurate(CPU, variant, sizes_of(variant)[1], monkeypatch)
+
+
+def test_a_wrong_objection_from_the_hopper_backend_is_no_skip():
+    """On the CPU it objects to everything."""
+    target = HOPPER._replace(device="cpu")
+    q, k, v = target.qkv(2, 70, 70, 2)
+    for view in VIEWS:
+        with pytest.raises((ValueError, pytest.skip.Exception), match="needs a Hopper GPU") as raised:
+            target.attention(q, VIEWS[view](k), v)
+        assert (raised.type is ValueError) == (view not in ("dim_first", "off_by_one")), view
 
 
 def test_every_two_features_meet_and_part():

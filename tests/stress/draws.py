@@ -9,10 +9,13 @@ import torch
 
 import foveal
 from foveal.testing import assert_accurate, assert_attention_accurate, paged_cache, reference_attention
+from foveal.testing._accuracy import rounding_floor
 
 from ..attention.cases import Size, build
 from ..attention.targets import FP8, HOPPER, with_gradients
 from ..attention.views import VIEWS
+
+LONG_ROW = 128 * 1024
 
 
 def draw_length(rng, most):
@@ -25,6 +28,15 @@ def draw_view(rng, tensor):
     if name == "contiguous" or tensor.dtype == FP8 or tensor.shape[-1] % 16:
         return tensor
     return VIEWS[name](tensor)
+
+
+def draw_mean(rng, values):
+    """Values of mean 0 hide a sum that loses its low bits, since the sum stays small and the losses have both signs."""
+    return _shifted(values, rng.choice([0, 1, -1]))
+
+
+def _shifted(values, mean):
+    return (values.float() + mean).to(values.dtype) if values.dtype == FP8 else values + mean
 
 
 def check(function, plainly, *inputs, softmax_scale=None):
@@ -59,15 +71,33 @@ def attention(rng, target, variant):
         size = size._replace(heads=rng.choice([4, 24]))
         if rng.random() < 0.25:
             size = size._replace(keys=keys + 8192, left=size.left + 2048, chunk=size.chunk + 2048, batch=2, heads=12)
-    *inputs, options = build(variant, size, target.device)
+    q, k, v, options = build(variant, size, target.device)
     options |= {"scale": rng.uniform(0.2, 1.9) * variant.dim**-0.5, "through_lse": rng.random() < 0.5}
-    target.check(*(draw_view(rng, t) for t in inputs), backward=variant.trains, **options)
+    target.check(*(draw_view(rng, t) for t in (q, k, draw_mean(rng, v))), backward=variant.trains, **options)
+
+
+def long_rows(rng, target, variant, queries):
+    """Over 128k keys, whose values always have a mean."""
+    keys = LONG_ROW + (draw_length(rng, 600) | 1)
+    q, k, v, options = build(variant, Size(queries, keys, 0, 0, 0, 0, batch=1, heads=2), target.device)
+    v = _shifted(v, rng.choice([1, -1]))
+    options["scale"] = rng.uniform(0.2, 1.9) * variant.dim**-0.5
+    if variant.dtype.itemsize < 4:
+        target.check(q, k, v, backward=variant.trains, **options)
+        return
+    # A running sum is rounded once for each tile of 64 keys, which only a wide result shows. Those errors add up as a
+    # random walk. PyTorch's product may sum as a tree, so its error does not stand for them.
+    exact = reference_attention(q, k, v, **options)
+    plain = reference_attention(q, k, v, precision=q.dtype, **options)
+    walk = exact * math.sqrt(keys / 64) * torch.finfo(q.dtype).eps
+    assert_accurate(target.attention(q, k, v, **options), exact, plain, cancelled=walk / rounding_floor(q.dtype))
 
 
 def cache(rng, target, dtype, dim, page_size, rotary_style):
     batch, new, slots = rng.randint(2, 5), rng.choice([1, 2, 70]), 70 + draw_length(rng, 900)
     q, *added = target.qkv(batch, new, new, 4, dim, kv_heads=2, dtype=dtype)
-    whole = target.qkv(batch, 0, slots, 2, dim, dtype=dtype)[1:]
+    _, *whole = target.qkv(batch, 0, slots, 2, dim, dtype=dtype)
+    whole[1] = draw_mean(rng, whole[1])
     lengths = target.integers(*(rng.choice([0, slots - new, rng.randint(0, slots - new)]) for _ in range(batch)))
     options = {"causal": True, "window": (draw_length(rng, slots), None)}
 
@@ -184,7 +214,7 @@ def spmm(rng, target, dtype, dim):
         lambda values, dense: foveal.sparse.spmm(values, pattern, dense),
         lambda values, dense: _scattered(values, mask) @ dense,
         values,
-        draw_view(rng, dense),
+        draw_view(rng, draw_mean(rng, dense)),
     )
 
 
@@ -204,5 +234,6 @@ def sparse_attention(rng, target, dtype, dim, strategy):
         return foveal.sparse.attention(q, k, v, pattern, strategy=strategy), lse
 
     mask, pattern = _pattern(rng, target)
-    inputs = target.qkv(rng.randint(1, 2), *mask.shape, 4, dim, kv_heads=2, dtype=dtype)
-    assert_attention_accurate(with_borrowed_lse, *(draw_view(rng, t) for t in inputs), mask=mask, through_lse=False)
+    q, k, v = target.qkv(rng.randint(1, 2), *mask.shape, 4, dim, kv_heads=2, dtype=dtype)
+    inputs = (draw_view(rng, t) for t in (q, k, draw_mean(rng, v)))
+    assert_attention_accurate(with_borrowed_lse, *inputs, mask=mask, through_lse=False)

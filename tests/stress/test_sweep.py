@@ -5,15 +5,21 @@ With FOVEAL_TEST_FULL=1 it has over 2,000 cases on a GPU. Those of one family sh
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
-from ..attention.cases import BF16, FP16, FP32, PLAIN, VARIANTS
+from ..attention.cases import BF16, FP16, FP32, PLAIN, VARIANTS, Variant
 from ..attention.targets import CPU, FULL, HOPPER, TRITON, poisoned_allocations
 from . import draws
 
 SEEDS = range(30 if FULL else 1)
+# One variant for each dtype. All but the last have their kernels compiled for the short rows already.
+LONG_ROWS = (
+    *(variant for variant in VARIANTS if variant.name in ("causal64", "plain192", "fp8", "fp8cache")),
+    Variant("plain_fp32", FP32, 64),
+)
 SETTINGS = {
     draws.cache: [(FP16, 64, 0, "halves"), (BF16, 128, 0, ""), (BF16, 64, 16, "interleaved"), (FP16, 32, 3, "")],
     draws.merge: [(FP16, 64, 3), (BF16, 128, 2), (FP32, 24, 5), (BF16, 64, 0), (FP32, 7, 0)],
@@ -41,7 +47,20 @@ def _families():
                 yield f"{target.device}-{draw.__name__}{n}", draw, target, settings
 
 
+def _long_row_families():
+    for variant in LONG_ROWS:
+        for target in (*[HOPPER] * variant.suits_hopper, TRITON):
+            for queries in (129,) if target == HOPPER else (129, 1):
+                yield f"{target.name}-{variant.name}", target, (variant, queries)
+        yield f"{CPU.name}-{variant.name}", CPU, (replace(variant, dim=4), 3)
+
+
 def _cases():
+    for name, target, settings in _long_row_families():
+        marks = [*target.marks, pytest.mark.xdist_group(name)]
+        for seed in SEEDS[:2]:
+            title = f"{name}-long{settings[1]}-{seed}"
+            yield pytest.param(draws.long_rows, target, settings, title, id=title, marks=marks)
     for name, draw, target, settings in _families():
         marks = [*target.marks, pytest.mark.xdist_group(name)]
         for seed in SEEDS:

@@ -1,16 +1,20 @@
-"""A small language model learns along the same loss curve as it does with PyTorch's attention."""
+"""A small language model learns along the same loss curve as it does with attention by its definition."""
 
+import contextlib
 import copy
 import functools
 from pydoc_data.topics import topics
 
+import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..attention.targets import CPU, FULL, KERNELS, on
+from ..attention.targets import CPU, FULL, KERNELS, on, with_gradients
 
 TEXT = torch.tensor(list("".join(topics.values()).encode()))  # Python's language reference
 WIDTH, HEADS, KV_HEADS, DIM = 128, 2, 1, 64
+CPU_LENGTH = 64
 
 
 class Layer(nn.Module):
@@ -42,8 +46,10 @@ class Model(nn.Module):
 
 
 def pytorch_attention(q, k, v):
+    """On the CPU, foveal may call PyTorch's fused kernel, so the comparison is with plain products and a softmax."""
     inputs = (t.transpose(1, 2) for t in (q, k, v))
-    return nn.functional.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True).transpose(1, 2)
+    with contextlib.nullcontext() if q.is_cuda else sdpa_kernel(SDPBackend.MATH):
+        return nn.functional.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True).transpose(1, 2)
 
 
 def loss_curve(model, batches, attention):
@@ -60,14 +66,38 @@ def loss_curve(model, batches, attention):
     return torch.stack(losses).view(-1, 10).mean(1)
 
 
-@on(CPU, *KERNELS)
-def test_the_loss_follows_pytorchs(target):
-    steps, (batch, length) = 400 if FULL else 20, (16, 200) if target.device == "cuda" else (4, 64)
+def assert_same_loss(target, attention):
+    steps, (batch, length) = 400 if FULL else 20, (16, 200) if target.device == "cuda" else (4, CPU_LENGTH)
     starts = torch.randint(len(TEXT) - length - 1, (steps, batch, 1))
     batches, model = TEXT[starts + torch.arange(length + 1)].to(target.device), Model(length).to(target.device)
-    ours = loss_curve(model, batches, functools.partial(target.attention, causal=True))
+    ours = loss_curve(model, batches, attention)
     theirs = loss_curve(model, batches, pytorch_attention)
     gap = (ours / theirs - 1).abs().max()
-    print(f"loss {ours[0]:.3f} to {ours[-1]:.3f}; PyTorch's ends at {theirs[-1]:.3f}; largest gap {gap:.2%}")
+    print(f"loss {ours[0]:.3f} to {ours[-1]:.3f}; PyTorch's ends at {theirs[-1]:.3f}; largest gap {gap:.1e}")
     assert ours[-1] < 0.85 * ours[0]
-    assert gap < 0.01
+    # Rounding differences grow with the steps. In a short run in fp32, a wrong gradient stands far above them.
+    assert gap < (0.01 if FULL or target.device == "cuda" else 1e-5), "the losses differ"
+
+
+@on(CPU, *KERNELS)
+def test_the_loss_follows_pytorchs(target):
+    assert_same_loss(target, functools.partial(target.attention, causal=True))
+
+
+def test_so_it_does_with_the_torch_backends_own_passes():
+    """A mask keeps the call from PyTorch's fused kernel."""
+    attention = functools.partial(CPU.attention, mask=torch.ones(CPU_LENGTH, CPU_LENGTH, dtype=torch.bool).tril())
+    with torch.profiler.profile() as profile:
+        with_gradients(attention, *CPU.qkv(4, CPU_LENGTH, CPU_LENGTH, HEADS, kv_heads=KV_HEADS, dtype=torch.float32))
+    assert not any("scaled_dot_product" in event.name for event in profile.events())
+    assert_same_loss(CPU, attention)
+
+
+@pytest.mark.skipif(FULL, reason="a long run has the wider limit")
+def test_a_wrong_gradient_shows_in_the_loss():
+    def faulty(q, k, v):
+        k.register_hook(lambda gradient: gradient.roll(1, dims=1))
+        return CPU.attention(q, k, v, causal=True)
+
+    with pytest.raises(AssertionError, match="the losses differ"):
+        assert_same_loss(CPU, faulty)
