@@ -11,8 +11,11 @@ import foveal
 from foveal._bench import Unavailable, timing
 from foveal._bench.attention import Shape, both_cases, fa3, flash_attention_3
 from foveal._bench.runner import Settings, run_case
-from foveal._bench.suites import decoding, host, packed, small
+from foveal._bench.suites import decoding, host, mixed, packed, paged_decoding, paged_prefill, small
+from foveal.compat import flash_attn_interface
 from foveal.testing import reference_attention
+
+from .serving import shrink
 
 CPU = torch.device("cpu")
 NAMESPACE = "fake_flash_attn_3"
@@ -109,11 +112,11 @@ def small_host_suite(monkeypatch):
     monkeypatch.setattr(timing, "HOST_CALLS", 3)
 
 
-def assert_both_agree(case, check_only=True):
+def assert_both_agree(case, check_only=True, against="FlashAttention-3"):
     settings = Settings(CPU, 2, check_only, without=("cuDNN", "PyTorch"), tracebacks=True)
     outcome = run_case("suite", case, settings)
     assert not outcome.failed and [entry.note for entry in outcome.entries.values() if entry.note] == []
-    assert outcome.checked_against == "FlashAttention-3"
+    assert outcome.checked_against == against
     return outcome
 
 
@@ -133,6 +136,27 @@ def test_decoding_goes_through_the_operators(operators, monkeypatch):
     for case in decoding.cases(CPU):
         if "pages" not in case.group:
             assert_both_agree(case)
+
+
+@pytest.mark.parametrize("suite", [paged_prefill, mixed, paged_decoding], ids=lambda suite: suite.__name__)
+def test_the_serving_suites_go_through_the_operators(operators, monkeypatch, suite):
+    def recording(schema, values):
+        splits.append((call := bind(schema, values)).num_splits)
+        return call
+
+    splits, bind = [], bound
+    monkeypatch.setitem(globals(), "bound", recording)
+    shrink(suite, monkeypatch)
+    for case in suite.cases(CPU):
+        splits.clear()
+        assert_both_agree(case, against="reference")
+        assert splits == [0, 1]
+
+
+def test_without_the_operators_they_go_through_the_interface(monkeypatch):
+    monkeypatch.setattr(flash_attention_3, "interface", lambda device: flash_attn_interface)
+    shrink(mixed, monkeypatch)
+    assert_both_agree(next(mixed.cases(CPU)), against="reference")
 
 
 def test_other_dtypes_are_left_to_the_interface(operators):

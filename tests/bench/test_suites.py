@@ -13,6 +13,7 @@ from foveal._bench.suites import first_call, flex, packed, variants
 
 CPU = torch.device("cpu")
 SMALL = Shape(2, 128, 4, 32)
+UNRECORDED = "fp8-cache", "host", "mixed", "mla", "paged-decoding", "paged-prefill"
 
 
 @pytest.mark.parametrize("name", suites.names())
@@ -90,7 +91,7 @@ def test_the_first_call_is_timed_in_a_new_process(monkeypatch):
 @pytest.mark.parametrize("name", suites.names())
 def test_every_suite_has_recorded_results_that_open(name):
     path = Path(__file__).parents[2] / "benchmarks" / "results" / f"{name}.json"
-    if name == "host" and not path.exists():
+    if name in UNRECORDED and not path.exists():
         pytest.xfail("no run on a GPU has been recorded yet")
     report = Report.from_json(path.read_text())
     assert report.outcomes and not any(outcome.failed for outcome in report.outcomes)

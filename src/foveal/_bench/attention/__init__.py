@@ -1,7 +1,7 @@
 """What the attention suites share: shapes, the peers, and cases made of the two."""
 
 from .cases import BACKWARD_COST, backward_case, both_cases, forward_case, training_case
-from .flash_attention_3 import bare_fa3, fa3, fa3_operators, fa3_output, fa3_with_cache
+from .flash_attention_3 import bare_fa3, fa3, fa3_operators, fa3_output, fa3_paged, fa3_with_cache
 from .peers import Attend, cudnn, efficient, flash, ours, pytorch, usual_implementations
 from .shape import DTYPES, TYPICAL, Shape, grid, uneven_lengths
 
@@ -19,6 +19,7 @@ __all__ = [
     "fa3",
     "fa3_operators",
     "fa3_output",
+    "fa3_paged",
     "fa3_with_cache",
     "flash",
     "forward_case",

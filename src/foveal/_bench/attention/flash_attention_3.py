@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._attention import Paged
 from ..case import Unavailable
 
 NAMESPACE = "flash_attn_3"
@@ -42,6 +43,15 @@ def fa3_with_cache(
         return ops.fwd(*arguments, **rotary, is_rotary_interleaved=False, seqused_k=lengths)[0]
     with_cache = interface(q.device).flash_attn_with_kvcache
     return with_cache(*arguments, **rotary, rotary_interleaved=False, cache_seqlens=lengths)
+
+
+def fa3_paged(q: Tensor, k: Tensor, v: Tensor, sequences: Paged, num_splits: int) -> Tensor:
+    """Causal, with packed queries."""
+    shared = {name: getattr(sequences, name) for name in ("page_table", "cu_seqlens_q", "max_seqlen_q")}
+    if (ops := _operators_for(q)) is not None:
+        return ops.fwd(q, k, v, is_causal=True, seqused_k=sequences.k_lengths, num_splits=num_splits, **shared)[0]
+    with_cache = interface(q.device).flash_attn_with_kvcache
+    return with_cache(q, k, v, causal=True, cache_seqlens=sequences.k_lengths, num_splits=num_splits, **shared)
 
 
 def bare_fa3(q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Any]:
