@@ -28,8 +28,8 @@ for statement in (
     "import flash_attn.cute.block_sparsity",
     "from flash_mla import flash_mla_sparse_fwd",
     "from flash_attn.ops.triton.layer_norm import rms_norm_fn",
-    "from xformers.ops import SwiGLU",
-    "import xformers.ops; xformers.ops.swiglu",
+    "from xformers.ops import RMSNorm",
+    "import xformers.ops; xformers.ops.sparsify24",
     "import flash_attn_interface; flash_attn_interface.FlashAttnFunc",
 ):
     with pytest.raises((ImportError, AttributeError), match="does not offer"):

@@ -72,6 +72,7 @@ class _Kept(NamedTuple):
 
 _of_csr: WeakIdKeyDictionary = WeakIdKeyDictionary()  # by the columns
 _of_coo: WeakIdKeyDictionary = WeakIdKeyDictionary()
+_of_blocks: WeakIdKeyDictionary = WeakIdKeyDictionary()  # by the layout: the block size, a stamp and the entries
 _sources: WeakIdKeyDictionary = WeakIdKeyDictionary()  # for rows that `rows_of` made: the offsets, and two stamps
 
 
@@ -85,6 +86,19 @@ def coo_entries(rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> Entrie
         if len(offsets) == shape[0] + 1 and offsets_stamp.fits(offsets) and rows_stamp.fits(rows):
             return csr_entries(offsets, columns, shape)
     return _entries(_of_coo, rows, columns, shape)
+
+
+def block_entries(layout: Tensor, size: int) -> Entries:
+    """The heads' matrices lie on the diagonal of one matrix. The caller's values go block by block."""
+    kept_size, stamp, entries = _of_blocks.get(layout, (None, None, None))
+    if kept_size != size or not stamp.fits(layout):
+        with torch.inference_mode(False):  # the order may later be saved for a backward pass
+            diagonal = torch.block_diag(*(layout != 0))
+            pattern = sparse.Pattern.blocks(diagonal, size)
+            rows = diagonal.nonzero()[:, :1] * size + torch.arange(size, device=layout.device).repeat_interleave(size)
+            entries = Entries(pattern, rows.flatten().argsort(stable=True))
+        _of_blocks[layout] = size, _Stamp(layout), entries
+    return entries
 
 
 def rows_of(offsets: Tensor, count: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Matrix products under a mask, which may be dense, CSR or one of PyTorch's sparse tensors."""
+"""Matrix products under a mask, which may be dense, CSR, block-sparse or one of PyTorch's sparse tensors."""
 
 import math
 
@@ -6,16 +6,19 @@ import torch
 from torch import Tensor
 
 from .... import sparse
+from .blocksparse_tensor import BlockSparseTensor
 from .csr_tensor import SparseCSRTensor
 
 
 def masked_matmul(a: Tensor, b: Tensor, mask: Tensor | None = None) -> Tensor:
     """`a @ b`. A boolean mask hides what is False, and any other is added, even if it is sparse.
 
-    A boolean sparse mask gives a sparse result. So does a `SparseCSRTensor`, whose values are ignored.
+    A boolean sparse mask gives a sparse result. So do xFormers' sparse tensors, whose values are ignored.
     """
     if mask is None:
         return a @ b
+    if isinstance(mask, BlockSparseTensor):
+        return mask._sampling(a, b)
     if isinstance(mask, SparseCSRTensor):
         return mask._holding(mask._entries.sddmm(a, b.mT))
     return matmul_with_mask(a, b, mask) if mask.dtype == torch.bool else a @ b + mask.to_dense()

@@ -10,16 +10,15 @@ from torch import Tensor
 
 from ....sparse import Pattern
 from ._entries import Entries, csr_entries, rows_of
+from ._tensor import MOVES, PRODUCTS, SHARED_HANDLERS, SOFTMAXES, SparseTensor
 from .utils import _diffsort, _get_transpose_info
 
 
-class SparseCSRTensor(Tensor):
+class SparseCSRTensor(SparseTensor):
     """`values` is `[B, nnz]`. Autograd follows the values, and gradients gather on them."""
 
     _csr_row_offsets: Tensor
     _csr_column_indices: Tensor
-    _values_: Tensor
-    _size: torch.Size
 
     @staticmethod
     def __new__(cls: Any, row_offsets: Tensor, column_indices: Tensor, values: Tensor, shape: Any) -> Any:
@@ -45,9 +44,6 @@ class SparseCSRTensor(Tensor):
             indices = Pattern.from_mask(stored).to_csr()
         return cls(*indices, matrix[:, stored], matrix.shape)
 
-    def values(self) -> Tensor:
-        return self._values_
-
     @functools.cached_property
     def _csr_row_indices(self) -> Tensor:
         return _diffsort(self._csr_row_offsets)
@@ -67,9 +63,6 @@ class SparseCSRTensor(Tensor):
     def _places(self) -> tuple[Tensor, Tensor]:
         return rows_of(self._csr_row_offsets, len(self._csr_column_indices)), self._csr_column_indices
 
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"SparseCSRTensor(shape={tuple(self._size)}, values={self._values_})"
-
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return type(self), (self._csr_row_offsets, self._csr_column_indices, self._values_, tuple(self._size))
 
@@ -77,20 +70,9 @@ class SparseCSRTensor(Tensor):
         values = self._values_.detach().clone().requires_grad_(self._values_.requires_grad)
         return type(self)(self._csr_row_offsets.clone(), self._csr_column_indices.clone(), values, self._size)
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (handler := _HANDLERS.get(func)) is not None:
-            return handler(*args, **(kwargs or {}))
-        with torch._C.DisableTorchFunctionSubclass():  # shapes, dtypes and the like
-            return func(*args, **(kwargs or {}))
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise NotImplementedError(f"SparseCSRTensor has no {func}: work on its values(), or on to_dense()")
-
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    if not isinstance(a, SparseCSRTensor) or isinstance(b, SparseCSRTensor):
+    if not isinstance(a, SparseCSRTensor) or isinstance(b, SparseTensor):
         raise NotImplementedError("in a product, the first matrix must be sparse and the second dense")
     values = a.values().expand(len(b), -1) if len(a.values()) == 1 else a.values()
     return a._entries.spmm(values if values.is_floating_point() else values.to(b.dtype), b)
@@ -142,11 +124,6 @@ def _logical_and(a: Any, b: Any) -> Tensor:
     return SparseCSRTensor.from_dense(torch.logical_and(a.to_dense(), b.to_dense()))
 
 
-def _dropout(a: SparseCSRTensor, p: float = 0.5, training: bool = True, inplace: bool = False, **train: bool) -> Tensor:
-    """Never in place: a softmax may have saved the values. `torch.dropout` calls its flag `train`."""
-    return a._holding(torch.nn.functional.dropout(a.values(), p, train.get("train", training)))
-
-
 def _moved_by(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def move(a: Any, *args: Any, **kwargs: Any) -> Tensor:
         if not isinstance(a, SparseCSRTensor):  # dense.to(sparse)
@@ -173,38 +150,17 @@ def _copy(a: Any, b: Any, non_blocking: bool = False) -> Tensor:
     return a
 
 
-def _require_grad(a: SparseCSRTensor, requires_grad: bool = True) -> Tensor:
-    a.values().requires_grad_(requires_grad)
-    return a
-
-
-def _grad(a: SparseCSRTensor) -> Tensor | None:
-    grad = a.values().grad
-    return None if grad is None else a._holding(grad)
-
-
-def _set_grad(a: SparseCSRTensor, grad: SparseCSRTensor | None) -> None:
-    a.values().grad = None if grad is None else grad.values()
-
-
-_F: Any = torch.nn.functional
 _T: Any = Tensor
-_HANDLERS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys((torch.bmm, torch.matmul, _T.bmm, _T.matmul, _T.__matmul__), _product),
-    **dict.fromkeys((torch.softmax, _F.softmax, _T.softmax), _softmax),
+SparseCSRTensor._handlers = {
+    **SHARED_HANDLERS,
+    **dict.fromkeys(PRODUCTS, _product),
+    **dict.fromkeys(SOFTMAXES, _softmax),
     **dict.fromkeys((torch.transpose, _T.transpose), _transpose),
     **dict.fromkeys((torch.add, _T.add, _T.__add__), _add),
     **dict.fromkeys((torch.mul, _T.mul, _T.__mul__, _T.__rmul__), _multiply),
     **dict.fromkeys((torch.logical_and, _T.logical_and, _T.__and__), _logical_and),
-    **dict.fromkeys((torch.dropout, _F.dropout), _dropout),
     **dict.fromkeys((torch.equal, _T.equal), lambda a, b: _same_pattern(a, b) and a.values().equal(b.values())),
-    **{method: _moved_by(method) for method in (_T.to, _T.cpu, _T.cuda, _T.detach, _T.clone)},
-    **{method: _moved_by(method) for method in (_T.half, _T.bfloat16, _T.float, _T.double)},
+    **{method: _moved_by(method) for method in MOVES},
     _T.to_dense: _to_dense,
     _T.copy_: _copy,
-    _T.requires_grad_: _require_grad,
-    _T.requires_grad.__get__: lambda a: a.values().requires_grad,
-    _T.requires_grad.__set__: _require_grad,
-    _T.grad.__get__: _grad,
-    _T.grad.__set__: _set_grad,
 }

@@ -21,6 +21,12 @@ def _csr_to_coo(m: int, n: int, row_offsets: Tensor, column_indices: Tensor) -> 
     return rows_of(row_offsets, column_indices.shape[0]), column_indices
 
 
+def _coo_to_csr(m: int, n: int, row_indices: Tensor, column_indices: Tensor) -> tuple[Tensor, Tensor]:
+    """Here `row_indices` has the row of each entry, in rising order."""
+    rows = torch.arange(m + 1, dtype=row_indices.dtype, device=row_indices.device)
+    return torch.searchsorted(row_indices, rows).to(row_indices.dtype), column_indices
+
+
 def _dense_to_sparse(matrix: Tensor, device: torch.device | str | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The fp32 values, `row_indices`, `row_offsets` and `column_indices` of a matrix's nonzeros."""
     stored = matrix != 0

@@ -53,7 +53,13 @@ class AttentionBias:
         return moved(self, device)
 
 
-class LowerTriangularMask(AttentionBias):
+class AttentionBiasSubTensor(AttentionBias):
+    """The base of the biases that the original makes subclasses of `Tensor`. Here they are plain objects."""
+
+    HOLDS_DENSE_TENSOR = False
+
+
+class LowerTriangularMask(AttentionBiasSubTensor):
     """Query `i` sees keys `j <= i`."""
 
     def __init__(self, device: Place = None) -> None:
@@ -68,6 +74,8 @@ class LowerTriangularMask(AttentionBias):
 
 class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
     """Query `i` sees keys `j <= i`, and the tensor is added to the scores."""
+
+    HOLDS_DENSE_TENSOR = True
 
     def __init__(self, bias: Tensor) -> None:
         self._bias = bias

@@ -34,6 +34,31 @@ class Inputs:
     def scale_float(self) -> float:
         return self.query.shape[-1] ** -0.5 if self.scale is None else self.scale
 
+    @property
+    def nbytes(self) -> int:
+        """The storage behind the query, the key and the value."""
+        return sum(t.untyped_storage().nbytes() for t in (self.query, self.key, self.value))
+
+    def get_output_dtype(self) -> torch.dtype:
+        widest = torch.float64 if self.query.dtype == torch.float64 else torch.float32
+        return self.output_dtype or (widest if self.is_partial else self.query.dtype)
+
+    def get_qkv_in_bmghk(self) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = self.query, self.key, self.value
+        while q.ndim < 5:
+            q, k, v = q.unsqueeze(2), k.unsqueeze(2), v.unsqueeze(2)
+        return q, k, v
+
+    def normalize_bmhk(self) -> tuple[int, ...]:
+        """Give BMK inputs one head, in place, and return the output's shape in the form that they had."""
+        shape = (*self.query.shape[:-1], self.value.shape[-1])
+        if self.query.ndim == 3:
+            self.query, self.key, self.value = (t.unsqueeze(2) for t in (self.query, self.key, self.value))
+            if (bias := tensor_of(self.attn_bias)) is not None and bias.ndim == 3:
+                is_causal = isinstance(self.attn_bias, LowerTriangularMaskWithTensorBias)
+                self.attn_bias = LowerTriangularMaskWithTensorBias(bias[:, None]) if is_causal else bias[:, None]
+        return shape
+
     def validate_inputs(self) -> None:
         """Raise `ValueError` for what no op can take. foveal's own checks of sizes follow at the call."""
         q, k, v, bias = self.query, self.key, self.value, self.attn_bias

@@ -22,6 +22,7 @@ from ._cache_biases import (
 )
 from ._dense_biases import (
     AttentionBias,
+    AttentionBiasSubTensor,
     LocalAttentionFromBottomRightMask,
     LowerTriangularFromBottomRightLocalAttentionMask,
     LowerTriangularFromBottomRightMask,
@@ -41,6 +42,7 @@ VARLEN_BIASES = (
 __all__ = [
     "VARLEN_BIASES",
     "AttentionBias",
+    "AttentionBiasSubTensor",
     "BlockDiagonalCausalFromBottomRightMask",
     "BlockDiagonalCausalLocalAttentionFromBottomRightMask",
     "BlockDiagonalCausalLocalAttentionMask",

@@ -8,20 +8,31 @@ from torch import Tensor
 from ....._attention.internal import forward
 from ...._problem import new_rng_state
 from ...._registry import MAKER, refuse_others
+from ..common import BaseOperator
 from . import _lse, _translate, attn_bias
 from ._records import Context, Gradients, Inputs
 
-__all__ = ["AttentionBwOpBase", "AttentionFwOpBase", "AttentionOp", "AttentionOpBase", "Context", "Gradients", "Inputs"]
+__all__ = [
+    "AttentionBwOpBase",
+    "AttentionFwOpBase",
+    "AttentionOp",
+    "AttentionOpBase",
+    "Context",
+    "Gradients",
+    "Inputs",
+    "bmk2bmhk",
+]
 __getattr__ = refuse_others(__name__)
 
 _BIAS_TYPES = [getattr(attn_bias, name) for name in attn_bias.__all__ if "Mask" in name]
 
 
-class AttentionOpBase:
+class AttentionOpBase(BaseOperator):
     """The attributes say what foveal supports, which is all that any of xFormers' ops does."""
 
     NAME: ClassVar[str] = MAKER
     OPERATOR: ClassVar[Any] = staticmethod(forward)
+    OPERATOR_CATEGORY = "memory_efficient_attention"
     SUPPORTED_DEVICES: ClassVar[set[str]] = {"cuda", "cpu", "mps"}
     SUPPORTED_DTYPES: ClassVar[set[torch.dtype]] = {torch.float16, torch.bfloat16, torch.float32}
     SUPPORTED_MAX_K = 65536
@@ -36,10 +47,6 @@ class AttentionOpBase:
     IS_DETERMINISTIC = True
     VARLEN_LSE_PACKED = True
     CUDA_MINIMUM_COMPUTE_CAPABILITY = (5, 0)
-
-    @classmethod
-    def is_available(cls) -> bool:
-        return True
 
     @classmethod
     def supports(cls, d: Inputs) -> bool:
@@ -102,3 +109,8 @@ class AttentionBwOpBase(AttentionOpBase):
 
 
 AttentionOp = tuple[type[AttentionFwOpBase] | None, type[AttentionBwOpBase] | None]
+
+
+def bmk2bmhk(tensor: Tensor, num_heads: int) -> Tensor:
+    """Take the heads out of the batch axis of `[B * H, M, K]`."""
+    return tensor if tensor.ndim == 4 else tensor.unflatten(0, (-1, num_heads)).transpose(1, 2)

@@ -4,11 +4,13 @@ import torch
 from torch import Tensor
 
 from ...._registry import MAKER, refuse_others
+from ..common import register_operator
 from .common import AttentionFwOpBase, Inputs
 
 __getattr__ = refuse_others(__name__)
 
 
+@register_operator
 class FwOp(AttentionFwOpBase):
     NAME = f"triton_splitKF@{MAKER}"
     SPLIT_K: int | None = None
@@ -22,11 +24,21 @@ class FwOp(AttentionFwOpBase):
     def _formed_lse(cls, lse: Tensor, out: Tensor, inp: Inputs) -> Tensor:
         return lse.double() if out.itemsize >= 4 else lse
 
+    @classmethod
+    def get_operator(
+        cls,
+        splitk: int,
+        *,
+        block_m: int | None = None,
+        block_n: int | None = None,
+        num_warps: int | None = None,
+        num_stages: int | None = None,
+        split_k_early_exit: bool | None = None,
+    ) -> type["FwOp"]:
+        """An op that is named for this number of splits. The arguments tune the original's kernel."""
+        attributes = {"NAME": f"triton_splitK{splitk}@{MAKER}", "SPLIT_K": splitk, "__module__": __name__}
+        return type(f"FwOp_S{splitk}", (cls,), attributes)
 
-def _splitting(count: int) -> type[FwOp]:
-    attributes = {"NAME": f"triton_splitK{count}@{MAKER}", "SPLIT_K": count, "__module__": __name__}
-    return type(f"FwOp_S{count}", (FwOp,), attributes)
 
-
-FwOp_Map = {count: _splitting(count) for count in (1, 2, 4, 8, 16, 32, 64, 128)}
-FwOp_S1, FwOp_S2, FwOp_S4, FwOp_S8, FwOp_S16, FwOp_S32, FwOp_S64, FwOp_S128 = FwOp_Map.values()
+FwOp_Map = {count: FwOp.get_operator(count) for count in (1, 2, 4, 8, 16, 32, 48, 64, 72, 80, 96, 112, 128)}
+FwOp_S1, FwOp_S2, FwOp_S4, FwOp_S8, FwOp_S16, FwOp_S32, FwOp_S64, FwOp_S128 = (FwOp_Map[2**n] for n in range(8))
