@@ -115,7 +115,16 @@ def test_a_sink_for_each_query():
     )
 
 
+@pytest.mark.parametrize("heads", [(), (2,)])
+def test_an_indexers_keys_join_the_mask(heads):
+    tensors, indices = qkv(2, 5, 5), torch.randint(-1, 6, (2, *heads, 5, 3), device=DEVICE)
+    indices[..., 0] = 0
+    key = torch.arange(5, device=DEVICE)
+    visible = (indices[..., None] == key).any(-2).view(2, -1, 5, 5) & (key <= key[:, None])
+    torch.testing.assert_close(attend(LAYER, *tensors, causal_mask(), indices=indices)[0], by_hand(*tensors, visible))
+
+
 @pytest.mark.parametrize("option", ["indices", "block_indices"])
-def test_a_sparse_indexer_is_refused(option):
-    with pytest.raises(ValueError, match=f"does not take {option}"):
-        attend(LAYER, *qkv(2, 5, 5), causal_mask(), **{option: torch.zeros(2, 5, 1)})
+def test_indices_that_cannot_be_read_are_refused(option):
+    with pytest.raises(ValueError, match=option):
+        attend(LAYER, *qkv(2, 5, 5), causal_mask(), **{option: torch.zeros(2, 4, 1, dtype=torch.int64)})

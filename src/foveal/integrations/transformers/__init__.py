@@ -1,5 +1,6 @@
 """foveal as an attention implementation of Hugging Face transformers."""
 
+import functools
 import inspect
 
 import transformers
@@ -7,6 +8,7 @@ from transformers.masking_utils import sdpa_mask
 
 from ._attention import attend
 from ._masks import make_mask
+from ._names import FLASH_NAME, NAME
 
 __all__ = ["register"]
 
@@ -15,5 +17,17 @@ def register() -> None:
     """Let models in this process be loaded with `attn_implementation="foveal"`."""
     if "q_offset" not in inspect.signature(sdpa_mask).parameters:
         raise ImportError(f"transformers {transformers.__version__} is too old: pip install 'transformers>=5.17'")
-    transformers.AttentionInterface.register("foveal", attend)
-    transformers.AttentionMaskInterface.register("foveal", make_mask)
+    _register()
+
+
+@functools.cache
+def _register() -> None:
+    from . import _batching, _models  # These import parts of transformers that an older release lacks.
+
+    transformers.AttentionInterface.register(NAME, attend)
+    for name in (FLASH_NAME, _batching.BATCHING_NAME):
+        transformers.AttentionInterface.register(name, _batching.attend_batch)
+    for name in (NAME, FLASH_NAME):
+        transformers.AttentionMaskInterface.register(name, make_mask)
+    _batching.admit_foveal()
+    _models.adapt_on_use()

@@ -7,12 +7,8 @@ from torch import Tensor
 
 from ..._attention import Packed, Padded, attention
 from ._documents import with_documents
+from ._indexers import chosen_keys, with_chosen_blocks
 from ._mask_spec import LazyMask, MaskSpec, spec_of
-
-_REFUSED = {
-    "indices": "keys chosen by a sparse indexer",
-    "block_indices": "blocks of keys chosen by a sparse indexer",
-}
 
 
 def attend(
@@ -33,22 +29,34 @@ def attend(
     position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
+    max_length_q: Any = None,
+    indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    output_attentions: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Take `(batch, heads, length, dim)`, and return `(batch, length, heads, dim)`.
 
     As in eager attention, `is_causal` and `sliding_window` apply only when there is no mask.
     """
-    _check_honoured(others)
+    if output_attentions:
+        raise ValueError(
+            'foveal never forms the attention weights: output_attentions needs attn_implementation="eager"'
+        )
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if q.shape[0] == 1 and k.shape[0] != 1:  # learned queries, shared by the batch
         q = q.expand(k.shape[0], -1, -1, -1)
+    if block_indices is not None:
+        attention_mask = with_chosen_blocks(module, attention_mask, block_indices, position_ids, q, k)
     if attention_mask is not None:
         spec, bias = _split_mask(attention_mask, q, k)
     else:
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         radius = None if sliding_window is None else sliding_window - 1
         spec, bias = MaskSpec(left=radius, right=0 if causal else radius), None
+    if indices is not None:  # Only some releases have put these into the mask.
+        chosen = chosen_keys(indices, q, k)
+        spec = spec._replace(mask=chosen if spec.mask is None else spec.mask & chosen)
     if position_bias is not None:
         bias = position_bias if bias is None else position_bias + bias
     if cu_seq_lens_q is not None:
@@ -58,7 +66,9 @@ def attend(
         if spec.cu_seqlens is not None and (filled := q.shape[1]) != k.shape[1]:  # a static cache has unused slots
             k, v, bias = k[:, :filled], v[:, :filled], None if bias is None else bias[..., :filled]
             spec = spec._replace(mask=None if spec.mask is None else spec.mask[..., :filled])
-    spec, sequences = _sequence_layout(spec, bias, q, k, cu_seq_lens_k)
+    # This hint picks the decoding kernels. A tensor would need a device sync, and each new number a new trace.
+    longest = max_length_q if not torch.compiler.is_compiling() and isinstance(max_length_q, int) else None
+    spec, sequences = _sequence_layout(spec, bias, q, k, cu_seq_lens_k, longest)
 
     shape = (*q.shape[:3], v.shape[3])
     if isinstance(sequences, Packed):
@@ -86,16 +96,6 @@ def attend(
     return out, None
 
 
-def _check_honoured(options: dict[str, Any]) -> None:
-    if options.get("output_attentions"):
-        raise ValueError(
-            'foveal never forms the attention weights: output_attentions needs attn_implementation="eager"'
-        )
-    for name, meaning in _REFUSED.items():
-        if options.get(name) is not None:
-            raise ValueError(f'foveal does not take {name} ({meaning}): this model needs attn_implementation="eager"')
-
-
 def _split_mask(mask: Tensor, q: Tensor, k: Tensor) -> tuple[MaskSpec, Tensor | None]:
     """Turn a mask into a spec of the visible keys, and an additive bias or None."""
     # Once built, a lazy mask may have been written to.
@@ -106,7 +106,7 @@ def _split_mask(mask: Tensor, q: Tensor, k: Tensor) -> tuple[MaskSpec, Tensor | 
 
 
 def _sequence_layout(
-    spec: MaskSpec, bias: Tensor | None, q: Tensor, k: Tensor, cu_seqlens_k: Tensor | None
+    spec: MaskSpec, bias: Tensor | None, q: Tensor, k: Tensor, cu_seqlens_k: Tensor | None, max_seqlen_q: int | None
 ) -> tuple[MaskSpec, Packed | Padded | None]:
     batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
     padded = spec.k_start is not None or spec.k_lengths is not None
@@ -114,7 +114,7 @@ def _sequence_layout(
         return spec, Padded(k_start=spec.k_start, k_lengths=spec.k_lengths) if padded else None
     # Packing flattens the batch, which a mask or a bias with several rows cannot follow.
     if not padded and (batch == 1 or (spec.mask is None and bias is None)):
-        return spec, Packed(spec.cu_seqlens, cu_seqlens_k)
+        return spec, Packed(spec.cu_seqlens, cu_seqlens_k, max_seqlen_q=max_seqlen_q)
     if queries != keys:
         raise ValueError(f"cu_seq_lens_q with a mask needs as many keys as queries, got {keys} and {queries}")
     return MaskSpec(mask=spec.visible(batch, queries, keys, q.device)), None
