@@ -59,7 +59,7 @@ def test_run_needs_a_program(foveal_command, arguments, message):
 def test_run_names_a_missing_module(foveal_command, monkeypatch):
     for name in ("argv", "path"):
         monkeypatch.setattr(sys, name, list(getattr(sys, name)))
-    monkeypatch.setattr(foveal.compat, "install", lambda: None)
+    monkeypatch.setattr(foveal.compat, "install", lambda libraries: None)
     status, text = foveal_command("run", "-m", "missing.main")
     assert status == 2
     assert "no module 'missing.main'" in text

@@ -1,9 +1,12 @@
-"""`foveal run --sdpa` and `--report`, and the command on a fresh install."""
+"""The options of `foveal run`, and the command on a fresh install."""
 
 import collections
 import subprocess
 import sys
 
+import pytest
+
+from foveal._cli import main
 from foveal._cli.report import print_report
 from foveal.integrations._report import Call
 
@@ -54,10 +57,27 @@ def test_the_report_lists_what_was_served_and_what_was_not(tmp_path):
     ]
 
 
-def test_without_the_flag_pytorch_keeps_its_calls(tmp_path):
-    program = tmp_path / "program.py"
-    program.write_text("import torch; torch.nn.functional.scaled_dot_product_attention(*torch.ones(3, 1, 2, 4, 8))")
-    assert "saw no attention calls" in python("-m", "foveal", "run", "--report", program).stderr
+def test_what_is_not_chosen_keeps_its_own_code(tmp_path):
+    (tmp_path / "xformers.py").touch()
+    (program := tmp_path / "program.py").write_text(
+        "import torch, xformers, flash_attn, flash_attn_interface\n"
+        "torch.nn.functional.scaled_dot_product_attention(*torch.ones(3, 1, 2, 4, 8))\n"
+        "print(xformers.__name__, flash_attn.__name__)"
+    )
+    done = python("-m", "foveal", "run", "--libraries", "flash_attn,flash_attn_3", "--report", program)
+    assert done.stdout == "xformers foveal.compat.flash_attn\n", done.stderr
+    assert "saw no attention calls" in done.stderr
+
+
+def test_no_library_or_an_unknown_one(tmp_path, monkeypatch, capsys):
+    for name in ("argv", "path", "meta_path"):
+        monkeypatch.setattr(sys, name, list(getattr(sys, name)))
+    (program := tmp_path / "program.py").touch()
+    finders = list(sys.meta_path)
+    assert main(["run", "--libraries", "none", str(program)]) == 0 and sys.meta_path == finders
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", "--libraries", "flash", str(program)])
+    assert "--libraries must be among xformers, " in capsys.readouterr().err
 
 
 def test_many_shapes_are_summed_up(capsys):

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from .. import compat
+from ..compat._registry import LIBRARIES
 from ..integrations import _report
 from ..integrations.pytorch import override_sdpa
 from .report import print_report
@@ -18,6 +19,12 @@ from .terminal import UsageError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "foveal run [options] script.py [args ...]\n       foveal run [options] -m module [args ...]"
     parser.add_argument("--sdpa", action="store_true", help="also run PyTorch's scaled_dot_product_attention on foveal")
+    parser.add_argument(
+        "--libraries",
+        type=lambda names: [] if names == "none" else names.split(","),
+        metavar="A,B",
+        help=f"stand in for only these of {', '.join(LIBRARIES)}, or for none",
+    )
     parser.add_argument("--report", action="store_true", help="at exit, list the calls that were and were not served")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its own arguments")
@@ -35,7 +42,10 @@ def main(args: argparse.Namespace) -> int:
     if getattr(sys.flags, "safe_path", False) or sys.flags.isolated:
         home = sys.path[0]
     sys.path[0], sys.argv = home, list(args.program)
-    compat.install()
+    try:
+        compat.install(args.libraries)
+    except ValueError as error:
+        raise UsageError(f"--{error}") from None
     if args.sdpa:
         override_sdpa()
     if args.report:  # Unlike a `finally` clause, this waits for the program's threads.
