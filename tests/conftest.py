@@ -4,6 +4,8 @@ import os
 import pytest
 import torch
 
+from foveal._runtime.call_cache import clear_caches
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -20,6 +22,14 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def monkeypatch(monkeypatch):
+    """Plans would outlast a patch, or hide it."""
+    clear_caches()
+    yield monkeypatch
+    clear_caches()
 
 
 @pytest.fixture(autouse=True)

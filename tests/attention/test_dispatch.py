@@ -9,7 +9,7 @@ import torch
 
 import foveal
 from foveal._attention import dispatch
-from foveal._attention.api import normalised
+from foveal._attention.options import normalise
 from foveal._runtime import KernelCompileError
 
 from .targets import CPU, HOPPER, KERNELS, TRITON, on, with_gradients
@@ -68,10 +68,10 @@ def test_the_fastest_backend_that_can_is_chosen(target, queries, dim, dtype, bac
 
 def test_deterministic_follows_pytorch_unless_given(monkeypatch):
     inputs = CPU.qkv(1, 5, 7, 2)
-    assert not normalised(*inputs)[1].deterministic
+    assert not normalise(*inputs)[1].deterministic
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-    assert normalised(*inputs)[1].deterministic
-    assert not normalised(*inputs, deterministic=False)[1].deterministic
+    assert normalise(*inputs)[1].deterministic
+    assert not normalise(*inputs, deterministic=False)[1].deterministic
 
 
 @on(HOPPER)
@@ -84,7 +84,7 @@ def test_if_the_hopper_kernels_do_not_compile_the_portable_ones_run(target, monk
     monkeypatch.setattr(plans, "forward", fail)
     monkeypatch.setattr(plans, "backward", fail)
     dispatch._warn_of_fallback.cache_clear()
-    inputs = target.qkv(3, 211, 223, 2)  # no other test has a plan for these
+    inputs = target.qkv(3, 211, 223, 2)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         found = with_gradients(foveal.attention, *inputs, causal=True)

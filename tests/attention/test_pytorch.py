@@ -5,8 +5,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import foveal
-from foveal._attention.api import normalised
-from foveal._attention.dropout import draw_keys
+from foveal._attention.dropout import with_fresh_dropout
+from foveal._attention.options import normalise
+from foveal._attention.schema import flattened
 from foveal.testing import dropout_mask, reference_attention
 
 from .targets import CPU, FULL, HOPPER, KERNELS, TORCH, TRITON, on, with_gradients
@@ -46,15 +47,16 @@ def test_opcheck(target, featured):
     if featured:
         bias, logits = (torch.randn(size, device=target.device, requires_grad=True) for size in ((33, 49), 2))
         extras = {"bias": bias, "sink_logits": logits, "dropout_p": 0.2}
-    operands, options = normalised(q, k, v, causal=True, deterministic=True, backend=target.backend, **extras)
-    if featured:
-        operands = operands._replace(dropout_keys=draw_keys(2 * 2 * 33, 49, q.device))
-    torch.library.opcheck(torch.ops.foveal.attention.default, (*operands, *options, True))
+    operands, options = normalise(q, k, v, causal=True, deterministic=True, backend=target.backend, **extras)
+    operands = with_fresh_dropout(operands, options)
+    torch.library.opcheck(torch.ops.foveal.attention.default, flattened(operands, options, True))
 
-    operands = [t if t is None else t.detach() for t in operands]
-    out, lse, stats = torch.ops.foveal.attention(*operands, *options, True)
+    operands = operands._make(t if t is None else t.detach() for t in operands)
+    out, lse, stats = torch.ops.foveal.attention(*flattened(operands, options, True))
     incoming = torch.randn_like(out), torch.randn_like(lse), out, lse, stats
-    torch.library.opcheck(torch.ops.foveal.attention_backward.default, (*operands, *options, *incoming, featured))
+    torch.library.opcheck(
+        torch.ops.foveal.attention_backward.default, flattened(operands, options, *incoming, featured)
+    )
 
 
 @compiles

@@ -1,4 +1,4 @@
-"""A call that is just like an earlier one takes a shortcut, which must change nothing but the time."""
+"""A call that is just like an earlier one replays its plan, which must change nothing but the time."""
 
 import threading
 from functools import partial
@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import foveal
-from foveal._attention import checks, dispatch, shortcut
+from foveal._attention import checks, dispatch
+from foveal._attention.backends.torch import passes
 
 from .targets import CPU, INTERPRETER, KERNELS, on, poisoned_allocations, with_gradients
 from .views import VIEWS
@@ -18,7 +19,6 @@ from .views import VIEWS
 
 @pytest.fixture
 def attention(target, monkeypatch):
-    monkeypatch.setattr(shortcut, "_calls", {})
     return lambda *inputs, **options: foveal.attention(*inputs, causal=True, backend=target.backend, **options)
 
 
@@ -28,10 +28,10 @@ def all_equal(found, expected):
 
 @on(CPU, *KERNELS)
 def test_a_repeated_call_skips_the_checks_and_nothing_else(target, attention, monkeypatch):
-    attention(*target.qkv(2, 70, 70, 2))
+    attention(*target.qkv(2, 70, 70, 2), return_lse=True)
     q, k, v = target.qkv(2, 70, 70, 2)
     with monkeypatch.context() as patch:
-        patch.delattr(checks, "laid_out")
+        patch.delattr(checks, "check_layout")
         out, lse = attention(q, k, v, return_lse=True)
     trained = attention(q.detach().requires_grad_(), k, v, return_lse=True)
     assert trained[0].requires_grad and all(map(torch.equal, (out, lse), trained))
@@ -50,7 +50,7 @@ def test_autocast_is_followed_when_its_dtype_changes(target, attention, monkeypa
     with torch.autocast(target.device, torch.bfloat16):
         out = attention(*inputs)
         with monkeypatch.context() as patch:
-            patch.delattr(checks, "laid_out")
+            patch.delattr(checks, "check_layout")
             assert torch.equal(attention(*inputs), out)
     with torch.autocast(target.device, torch.float16):
         assert attention(*inputs).dtype == torch.float16
@@ -61,9 +61,8 @@ def test_repeated_training_skips_the_checks_of_both_passes(target, attention, mo
     inputs, others = (target.qkv(1, 40, 40, 2, kv_heads=1) for _ in range(2))
     expected = with_gradients(attention, *inputs)
     with_gradients(attention, *others)
-    monkeypatch.delattr(checks, "laid_out")
-    if target != CPU:
-        monkeypatch.delattr(dispatch, "backward")
+    monkeypatch.delattr(checks, "check_layout")
+    monkeypatch.delattr(dispatch, "backward")
     assert all_equal(with_gradients(attention, *inputs), expected)
 
 
@@ -121,8 +120,8 @@ def test_a_repeated_backward_pass_is_still_seen_and_still_refuses(target, attent
 
 @on(CPU)
 def test_pytorchs_deterministic_switch_is_followed(target, attention, monkeypatch):
-    inputs, asked, backward = target.qkv(1, 40, 40, 2), [], dispatch.backward
-    monkeypatch.setattr(dispatch, "backward", lambda *args: asked.append(args[1].deterministic) or backward(*args))
+    inputs, asked, backward = target.qkv(1, 40, 40, 2), [], passes.backward
+    monkeypatch.setattr(passes, "backward", lambda *args: asked.append(args[1].deterministic) or backward(*args))
     for _ in range(2):
         with_gradients(attention, *inputs)
         with_gradients(attention, *inputs, deterministic=True)

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import foveal
-from foveal._attention.api import normalised
-from foveal._attention.choice import choose
-from foveal._attention.problem import Operands
-from foveal._runtime import Plan, describe
+from foveal._attention.backends import BACKENDS
+from foveal._attention.options import normalise
+from foveal._attention.problem import Call
+from foveal._runtime import Plan, buffers_of, select
 
 pytest.importorskip("triton")
 
@@ -42,10 +42,8 @@ def calls():
 
 
 def cell(card, tensors, keywords):
-    operands, options = normalised(*tensors, **keywords)
-    plan = Plan(card)
-    buffers = Operands._make(None if tensor is None else plan.input(describe(tensor)) for tensor in operands)
-    return f"`{choose(buffers, options, card).backend}`"
+    call = buffers_of(Plan(card), Call(*normalise(*tensors, **keywords)))
+    return f"`{select(BACKENDS, call, card).backend.name}`"
 
 
 def table():

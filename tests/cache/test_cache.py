@@ -6,7 +6,8 @@ import torch
 
 import foveal
 from foveal._attention.cache import checks
-from foveal._attention.cache.backends import torch as portable
+from foveal._attention.cache.backends import BACKENDS
+from foveal._runtime import planned
 from foveal.testing import offsets_of, paged_cache
 from tests.attention.targets import CPU, INTERPRETER, TORCH, TRITON, Target, on, same_bits
 
@@ -172,23 +173,24 @@ def test_nothing_to_append(target, batch, new):
 @pytest.mark.parametrize("layout", ["rows", "pages"])
 def test_tokens_without_a_place_are_dropped(target, layout):
     """The host never sees these values on a GPU, so here the check that it would make of them is left out."""
-    append = (
-        portable.append
-        if target.backend == "torch"
-        else pytest.importorskip("foveal._attention.cache.backends.triton").append
-    )
+    backend = next(backend for backend in BACKENDS if backend.name == target.backend)
+
+    @planned
+    def append(operands, new):
+        backend.run("append", lambda *_: (None, new.lengths.new_empty(new.lengths.shape)), operands, new, False)
+
     lengths = torch.tensor([7, 8, 2**40, -1, 0, 0, 2**32], device=target.device)
     places = torch.tensor([0, 1, 2, 3, -1, 2**32 + 4, 5], device=target.device)
     q, k, v = target.qkv(7, 2, 2, 1, 16)
     arena = torch.zeros(2, 9, 8, 1, 16, dtype=q.dtype, device=target.device)
     tables = (None, places) if layout == "rows" else (places[:, None], None)
-    operands = checks.laid_out(q, arena[0, 1:-1], arena[1, 1:-1], None, *tables, None)
+    operands = checks.check_layout(q, arena[0, 1:-1], arena[1, 1:-1], None, *tables, None)
     expected = arena.clone()
     for cache, new in zip(expected, (k, v), strict=True):
         cache[1, 7], cache[4, 0] = new[0, 0], new[3, 1]
-    append(operands, checks.checked_new_tokens(operands, lengths, k, v, None, None, None), False, False)
+    append(operands, checks.checked_new_tokens(operands, lengths, k, v, None, None, None, False))
     assert same_bits(arena, expected)
-    append(operands, checks.checked_new_tokens(operands, lengths * 0 + 8, k, v, None, None, None), False, False)
+    append(operands, checks.checked_new_tokens(operands, lengths * 0 + 8, k, v, None, None, None, False))
     assert same_bits(arena, expected)
 
 
@@ -272,7 +274,7 @@ def test_opcheck(monkeypatch):
     monkeypatch.setattr(operator, "_operator", lambda *args: seen.extend(args) or (None, None))
     (arguments, keywords), seen = problem(CPU, (40 - 1,) * 2), []
     arguments[1:3] = [cache.nan_to_num() for cache in arguments[1:3]]
-    foveal.attention_with_cache(*arguments, **keywords, rotary=rotary_tables(40, 8, "cpu"))
+    foveal.attention_with_cache.__wrapped__(*arguments, **keywords, rotary=rotary_tables(40, 8, "cpu"))
     torch.library.opcheck(torch.ops.foveal.attention_with_cache.default, tuple(seen))
 
 

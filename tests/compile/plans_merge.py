@@ -3,6 +3,7 @@ import re
 import torch
 
 from foveal._merge.backends.triton.plans import backward, forward
+from foveal._runtime import plan_for
 
 from .cards import CARDS, dump, meta, registers_and_spills
 
@@ -15,8 +16,8 @@ def plans():
         for count, dim, dtype in problems:
             outs, lses = [meta(2, 9, 4, dim, dtype=dtype)] * count, [meta(2, 4, 9, dtype=torch.float32)] * count
             for name, plan in (
-                ("forward", forward.plan(card, outs, lses, dtype)),
-                ("backward", backward.plan(card, outs, lses, outs[0], lses[0])),
+                ("forward", plan_for(card, forward, outs, lses, dtype)),
+                ("backward", plan_for(card, backward, outs, lses, outs[0], lses[0])),
             ):
                 yield f"merge {name}, sm_{capability}, {count} chunks", plan
                 if capability == 90 and dim == 128:

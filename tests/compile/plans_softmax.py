@@ -2,6 +2,7 @@ import re
 
 import torch
 
+from foveal._runtime import plan_for
 from foveal._softmax.backends.triton.plans import LONGEST_WHOLE_ROW, backward, forward
 
 from .cards import CARDS, dump, meta, registers_and_spills
@@ -21,8 +22,8 @@ def plans():
             x = meta(2, 4, 128, length, dtype=dtype)
             mask = meta(2, 1, 128, length, dtype=torch.bool) if masked else None
             for name, plan in (
-                ("forward", forward.plan(card, x, mask, 0, 0.5, 1.0, causal)),
-                ("backward", backward.plan(card, x, x, 0.5, causal)),
+                ("forward", plan_for(card, forward, x, mask, 0, 0.5, 1.0, causal)),
+                ("backward", plan_for(card, backward, x, x, 0.5, causal)),
             ):
                 yield f"softmax {name}, sm_{capability}, rows of {length}", plan
                 if capability == 90 and length % 16 == 0:

@@ -1,6 +1,6 @@
 import torch
 
-from foveal._runtime import triton_version
+from foveal._runtime import plan_for, triton_version
 from foveal.sparse import Pattern
 from foveal.sparse._backends.triton import plans as families
 from foveal.sparse._backends.triton import schedules, tuning
@@ -17,36 +17,38 @@ def gathered_sddmm(card, dim, dtype):
     a = meta(4, SIDE, dim, dtype=dtype)
     cfg, panels = tuning.sddmm_config(CSR, dim, dtype, True, card)
     table = schedules.sddmm_segments(CSR, cfg.slots, cfg.rows_per_block, panels)
-    yield families.gathered_sddmm.plan(card, a, a, table, CSR.nnz, cfg)
+    yield plan_for(card, families.gathered_sddmm, a, a, table, CSR.nnz, cfg)
 
 
 def tiled_sddmm(card, dim, dtype):
     a, tile = meta(4, SIDE, dim, dtype=dtype), tuning.sddmm_tile(dim, dtype, False)
     tiles, entries = schedules.tiles_and_entries(CSR, tile.height, tile.width)
-    yield families.tiled_sddmm.plan(card, a, a, tiles, entries, CSR.nnz, schedules.TileStats(25, 5, 512, False), tile)
+    yield plan_for(
+        card, families.tiled_sddmm, a, a, tiles, entries, CSR.nnz, schedules.TileStats(25, 5, 512, False), tile
+    )
 
 
 def spmm_and_softmax(card, dim, dtype):
     values = meta(4, CSR.nnz, dtype=dtype)
-    yield families.spmm.plan(card, values, meta(4, SIDE, dim, dtype=dtype), *SEGMENTS, SIDE)
-    yield families.softmax.plan(card, values, SEGMENTS[1], SIDE)
-    yield families.softmax_backward.plan(card, values, values, SEGMENTS[1], SIDE)
+    yield plan_for(card, families.spmm, values, meta(4, SIDE, dim, dtype=dtype), *SEGMENTS, SIDE)
+    yield plan_for(card, families.softmax, values, SEGMENTS[1], SIDE)
+    yield plan_for(card, families.softmax_backward, values, values, SEGMENTS[1], SIDE)
 
 
 def gathered_attention(card, dim, dtype):
     q, stats = meta(2, SIDE, 4, dim, dtype=dtype), meta(2, 4, SIDE, 2, dtype=F32)
-    yield families.gathered_forward.plan(card, q, q, q, *SEGMENTS, 0.1)
-    yield families.gathered_backward.plan(card, q, q, q, q, stats, q, *SEGMENTS, *SEGMENTS, 0.1)
+    yield plan_for(card, families.gathered_forward, q, q, q, *SEGMENTS, 0.1)
+    yield plan_for(card, families.gathered_backward, q, q, q, q, stats, q, *SEGMENTS, *SEGMENTS, 0.1)
 
 
 def tiled_attention(card, dim, dtype):
     q, stats = meta(2, SIDE, 4, dim, dtype=dtype), meta(2, 4, SIDE, 2, dtype=F32)
     tile = tuning.attention_tile(dtype, False, card, False)
     tiles = schedules.tiles_and_masks(CSR, tile.height, tile.width)
-    yield families.tiled_forward.plan(card, q, q, q, *tiles, 0.1, tile)
+    yield plan_for(card, families.tiled_forward, q, q, q, *tiles, 0.1, tile)
     tile = tuning.attention_tile(dtype, False, card, True)
     tiles = schedules.tiles_and_masks(CSR, tile.height, tile.width)
-    yield families.tiled_backward.plan(card, q, q, q, q, stats, q, tiles, tiles, 0.1, tile)
+    yield plan_for(card, families.tiled_backward, q, q, q, q, stats, q, tiles, tiles, 0.1, tile)
 
 
 def plans():

@@ -21,8 +21,8 @@ from tests.compile.parameters import check_parameters
 for label, plan in importlib.import_module(sys.argv[1]).plans():
     print(label, flush=True)
     assert plan.launches, "the plan launches nothing"
-    for launch, binary in zip(plan.launches, plan.compile()):
-        check_parameters(launch, binary)
+    for bound, binary in zip(plan.bound(plan.launches), plan.compile()):
+        check_parameters(bound, binary)
 """
 
 

@@ -5,23 +5,16 @@ import pytest
 import torch
 
 import foveal
-from foveal._merge import op as operator
-from foveal._merge.backends import torch as portable
+from foveal._merge import op
 from foveal.testing import assert_accurate, random_qkv, reference_attention
+from tests.support.backends import use_backend
 
 DENSE, PACKED, GROUPED = (2, 5, 3, 32), (7, 3, 16), (2, 3, 2, 2, 64)
 
 
 @pytest.fixture(params=["triton", "torch"])
 def device(request, monkeypatch):
-    """Where to put tensors, with the kernels or with plain PyTorch serving them."""
-    if request.param == "torch":
-        monkeypatch.setattr(operator, "_backend", lambda *_: portable)
-        return torch.device("cpu")
-    pytest.importorskip("triton")
-    place = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    assert operator._backend(place, torch.float32) is not portable
-    return place
+    return use_backend(monkeypatch, op, request.param)
 
 
 def chunks(count, shape, device="cpu", dtype=torch.float32):

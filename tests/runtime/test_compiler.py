@@ -9,12 +9,10 @@ pytest.importorskip("triton")
 
 import triton
 
-import foveal
-from foveal._attention import dispatch
-from foveal._attention.api import normalised
-from foveal._runtime import KernelCompileError, Plan, assembler, compiler, signature, triton_version
-from foveal._runtime.plan import Launch
-from tests.compile.attention import integers, plans_of
+from foveal._runtime import KernelCompileError, assembler, compiler, triton_version
+from foveal._runtime.launch import Launch
+from foveal._runtime.signature import BoundLaunch
+from tests.compile.attention import plans_of
 from tests.compile.cards import CARDS, meta
 
 BINARY = SimpleNamespace(metadata=SimpleNamespace(shared=0))
@@ -28,12 +26,11 @@ def compiling(monkeypatch):
         monkeypatch.setattr(compiler, "_compile", lambda kernel, *_: function(kernel.fn) or BINARY)
 
     monkeypatch.setattr(compiler, "_entries", {})
-    monkeypatch.setattr(signature, "signature_of", lambda launch: (repr(launch.arguments.get("cfg")), None))
     return replace
 
 
 def launches(*names):
-    return [Launch(SimpleNamespace(fn=name), (1, 1, 1), {}, {}) for name in names]
+    return [BoundLaunch(Launch(SimpleNamespace(fn=name), (1, 1, 1), {}, {}), None, []) for name in names]
 
 
 def test_kernels_and_other_work_overlap(compiling):
@@ -73,19 +70,19 @@ def test_without_threads_kernels_are_compiled_in_turn(compiling, monkeypatch):
     assert compiled == ["a", "b"]
 
 
-@pytest.mark.parametrize("backend", ["hopper", "triton"])
-@pytest.mark.parametrize("training", [False, True])
-def test_the_backward_pass_is_compiled_with_a_forward_pass_that_trains(compiling, monkeypatch, backend, training):
-    compiling(lambda _: None)
-    monkeypatch.setattr(dispatch, "device_of", lambda _: CARDS[90])
-    monkeypatch.setattr(dispatch, "_plan", dispatch._plan.__wrapped__)
-    monkeypatch.setattr(Plan, "load", Plan.compile)
-    q, options = meta(4096, 8, 128), {"causal": True, "sequences": foveal.Packed(integers(3))}
-    dispatch.forward_plan(*normalised(q, q, q, backend=backend, **options), training)
-    before = compiler.compilations()
-    for _, plan in plans_of(backend, CARDS[90], q, q, q, **options):
+def test_a_cache_that_cannot_be_written_is_named_and_tried_again(monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    q = meta(1, 256, 2, 64)
+    (_, plan), *_ = plans_of("triton", CARDS[80], q, q, q, backward=False)
+    monkeypatch.setattr(compiler, "_entries", {})
+    monkeypatch.setattr(compiler, "_source_of", lambda *_: SimpleNamespace(make_ir=None))
+    monkeypatch.setattr(triton, "compile", refuse)
+    with pytest.raises(OSError, match=r"No space left on device.*TRITON_CACHE_DIR"):
         plan.compile()
-    assert (compiler.compilations() == before) == training
+    monkeypatch.setattr(triton, "compile", lambda *_, **__: BINARY)
+    assert plan.compile() == [BINARY]
 
 
 @pytest.mark.skipif(triton_version() > (3, 7), reason="later Tritons have one ptxas for Hopper")

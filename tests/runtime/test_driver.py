@@ -1,6 +1,5 @@
 """What the launcher takes for granted about the CUDA driver, and how it reports the driver's errors."""
 
-import ctypes
 import random
 
 import pytest
@@ -19,8 +18,7 @@ def test_only_the_first_word_of_a_tensor_map_depends_on_the_address(dtype):
     addresses = [tensor.data_ptr() + 16 * random.Random(n).randrange(1 << n) for tensor in tensors for n in range(12)]
 
     def other_words(*address):
-        first = driver.tensor_map(dtype, (3, 700, 64), (44800, 64, 1), (1, 64, 32), 3, *address)
-        return ctypes.string_at(ctypes.addressof(first) + 8, driver.MAP_BYTES - 8)
+        return driver.tensor_map(0, dtype, (1, 64, 32), 3, (3, 700, 64), (44800, 64, 1), *address)[8:]
 
     assert {other_words(address) for address in addresses} == {other_words()}
 
@@ -28,4 +26,4 @@ def test_only_the_first_word_of_a_tensor_map_depends_on_the_address(dtype):
 def test_an_error_names_the_call():
     driver.ensure_context(torch.ones(1, device="cuda").device.index)
     with pytest.raises(RuntimeError, match=r"CUDA error in cuTensorMapEncodeTiled: \w+"):
-        driver.tensor_map(torch.float32, (8, 8), (3, 1), (8, 8), 0)
+        driver.tensor_map(0, torch.float32, (8, 8), 0, (8, 8), (3, 1))

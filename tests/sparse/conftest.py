@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -21,6 +23,10 @@ def way(request, monkeypatch):
     return ("cpu", None) if request.param == "torch" else (_kernel_device(monkeypatch), request.param)
 
 
+def _no_fp64(call, device):
+    return ["has no fp64"] if call.operands[0].dtype == torch.float64 else []
+
+
 def _kernel_device(monkeypatch):
     pytest.importorskip("triton")
     from foveal.sparse._backends.triton import schedules
@@ -28,5 +34,6 @@ def _kernel_device(monkeypatch):
     monkeypatch.setattr(schedules, "MAX_SEGMENT_LENGTH", 8)  # so that small patterns have split rows
     if torch.cuda.is_available():
         return "cuda"
-    monkeypatch.setattr(_op, "objections", lambda place, dtype: ())
+    kernels, plain = _op.BACKENDS
+    monkeypatch.setattr(_op, "BACKENDS", (replace(kernels, limits=_no_fp64), plain))
     return "cpu"

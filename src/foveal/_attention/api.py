@@ -1,49 +1,34 @@
 """The public functions of attention."""
 
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
-import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from .._runtime import autocast_inputs
-from . import checks, shortcut
-from .dispatch import Explanation, explanation
+from .._runtime import fast_path
+from . import dispatch
+from .choice import Explanation
 from .dropout import with_fresh_dropout
 from .op import attend, in_public_layout
-from .problem import MAX_LENGTH, Operands, Options
-from .sequences import Packed, Padded, Paged
+from .options import AttentionKeywords, check_keywords, normalise, spelled_out
 
 
-@overload
-def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **options: Any) -> Tensor: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Any
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **options: Unpack[AttentionKeywords]
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Unpack[AttentionKeywords]
 ) -> tuple[Tensor, Tensor]: ...
 @overload
-def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Any) -> Any: ...
-def attention(  # type: ignore[misc]
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    causal: bool = False,
-    window: tuple[int | None, int | None] | None = None,
-    sink_tokens: int = 0,
-    chunk: int | None = None,
-    align: str = "bottom_right",
-    mask: Tensor | None = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    bias: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    sink_logits: Tensor | None = None,
-    dropout_p: float = 0.0,
-    descale: tuple[Tensor | None, Tensor | None, Tensor | None] | None = None,
-    sequences: Packed | Padded | Paged | None = None,
-    return_lse: bool = False,
-    deterministic: bool | None = None,
-    backend: str | None = None,
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Unpack[AttentionKeywords]
+) -> Tensor | tuple[Tensor, Tensor]: ...
+@fast_path
+@spelled_out(AttentionKeywords)
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Unpack[AttentionKeywords]
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Exact attention over tensors of shape `(batch, length, heads, dim)`, in memory linear in the length.
 
@@ -71,111 +56,19 @@ def attention(  # type: ignore[misc]
             `torch.are_deterministic_algorithms_enabled()` says.
         backend: `"hopper"`, `"triton"` or `"torch"`, which then runs or raises. By default, the fastest that can.
     """
-    settings = (causal, window, sink_tokens, chunk, align, scale, softcap, dropout_p, deterministic, backend)
-    plain = mask is None and bias is None and alibi_slopes is None and sink_logits is None and descale is None
-    plain = plain and sequences is None
-    if plain and (result := shortcut.repeat(q, k, v, settings)) is not None:
-        return (result[0], result[1]) if return_lse else result[0]
-
-    operands = with_scores(with_layout(q, k, v, sequences), mask, bias, alibi_slopes, sink_logits, descale)
-    longest = getattr(sequences, "max_seqlen_q", None)
-    options = checked_options(operands, *settings[:-2], longest, deterministic, backend)
-    out, lse = in_public_layout(operands, *attend(with_fresh_dropout(operands, options), options))
-    if plain:
-        shortcut.remember(operands, options, settings, out.requires_grad)
+    check_keywords("attention", options, _KEYWORDS)
+    operands, settings = normalise(q, k, v, autocast=True, **options)
+    out, lse = in_public_layout(operands, *attend(with_fresh_dropout(operands, settings), settings))
     return (out, lse) if return_lse else out
 
 
-def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
+@spelled_out(AttentionKeywords)
+def explain(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Unpack[AttentionKeywords]
+) -> Explanation:
     """Say which backend `attention(q, k, v, **options)` would run on, and why not on each other one."""
-    return explanation(*normalised(q, k, v, **options))
+    check_keywords("explain", options, _KEYWORDS)
+    return dispatch.explanation(*normalise(q, k, v, autocast=True, **options))
 
 
-def normalised(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    mask: Tensor | None = None,
-    bias: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    sink_logits: Tensor | None = None,
-    descale: Any = None,
-    sequences: Packed | Padded | Paged | None = None,
-    return_lse: bool = False,
-    **options: Any,
-) -> tuple[Operands, Options]:
-    """The records that `attention` makes of its arguments, less the dropout keys."""
-    operands = with_scores(with_layout(q, k, v, sequences), mask, bias, alibi_slopes, sink_logits, descale)
-    return operands, checked_options(operands, max_seqlen_q=getattr(sequences, "max_seqlen_q", None), **options)
-
-
-def with_layout(q: Tensor, k: Tensor, v: Tensor, sequences: Packed | Padded | Paged | None) -> Operands:
-    checks.check_tensors(q, k, v)
-    q, k, v = autocast_inputs(q, k, v)
-    return checks.laid_out(q, k, v, sequences)
-
-
-def with_scores(
-    operands: Operands,
-    mask: Tensor | None = None,
-    bias: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    sink_logits: Tensor | None = None,
-    descale: Any = None,
-) -> Operands:
-    if mask is None and bias is None and alibi_slopes is None and sink_logits is None and descale is None:
-        return operands
-    q_descale, k_descale, v_descale = checks.checked_descale(descale, operands)
-    return operands._replace(
-        mask=checks.checked_score_grid("mask", mask, (torch.bool,), operands),
-        bias=checks.checked_score_grid("bias", bias, checks.FLOATS, operands),
-        alibi_slopes=checks.checked_slopes(alibi_slopes, operands),
-        sink_logits=checks.checked_sink_logits(sink_logits, operands),
-        q_descale=q_descale,
-        k_descale=k_descale,
-        v_descale=v_descale,
-    )
-
-
-def checked_options(
-    operands: Operands,
-    causal: bool = False,
-    window: Any = None,
-    sink_tokens: int = 0,
-    chunk: int | None = None,
-    align: str = "bottom_right",
-    scale: float | None = None,
-    softcap: float | None = None,
-    dropout_p: float = 0.0,
-    max_seqlen_q: int | None = None,
-    deterministic: bool | None = None,
-    backend: str | None = None,
-) -> Options:
-    left, right = checks.checked_window(causal, window)
-    checks.check_count("sink_tokens", sink_tokens, 0)
-    if chunk is not None:
-        checks.check_count("chunk", chunk, 1)
-    if max_seqlen_q is not None:
-        checks.check_count("max_seqlen_q", max_seqlen_q, 0)
-    if align not in ("bottom_right", "top_left"):
-        raise ValueError(f"align must be 'bottom_right' or 'top_left', got {align!r}")
-    if softcap is not None and checks.checked_real("softcap", softcap) <= 0:
-        raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
-    if not 0 <= checks.checked_real("dropout_p", dropout_p) <= 1:
-        raise ValueError(f"dropout_p must lie between 0 and 1, got {dropout_p}")
-    if backend is not None and backend not in checks.BACKENDS:
-        raise ValueError(f"backend must be one of {checks.BACKENDS} or None, got {backend!r}")
-    return Options(
-        operands.q.shape[3] ** -0.5 if scale is None else checks.checked_real("scale", scale),
-        left,
-        right,
-        min(int(sink_tokens), MAX_LENGTH) if left >= 0 else 0,
-        0 if chunk is None else min(int(chunk), MAX_LENGTH),
-        align == "top_left",
-        0.0 if softcap is None else float(softcap),
-        float(dropout_p),
-        0 if max_seqlen_q is None else int(max_seqlen_q),
-        torch.are_deterministic_algorithms_enabled() if deterministic is None else bool(deterministic),
-        backend or "",
-    )
+_KEYWORDS = tuple(AttentionKeywords.__annotations__)

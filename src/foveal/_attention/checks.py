@@ -1,60 +1,32 @@
 """Check the arguments of attention, and normalise them. Only shapes, dtypes and devices are read."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._runtime.checks import FLOATS, INTEGERS, broadcasts_to, check_shape, check_tensor, checked_count
 from .problem import FP8, MAX_LENGTH, UNBOUNDED, Operands
 from .sequences import Packed, Padded, Paged
 
-BACKENDS = ("hopper", "triton", "torch")
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-INTEGERS = (torch.int32, torch.int64)
-_LARGEST_FP32 = torch.finfo(torch.float32).max
+
+class Seqlens(NamedTuple):
+    """The fields of `Operands` that place the sequences, in more combinations than the public classes allow.
+
+    Q is `(tokens, heads, dim)` with `cu_seqlens_q`, and so are K and V with `cu_seqlens_k`, which needs the former.
+    """
+
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    q_lengths: Tensor | None = None
+    k_lengths: Tensor | None = None
+    k_start: Tensor | None = None
+    page_table: Tensor | None = None
 
 
 def check_tensors(q: Any, k: Any, v: Any) -> None:
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         raise TypeError(f"q, k and v must be tensors, got {type(q).__name__}, {type(k).__name__}, {type(v).__name__}")
-
-
-def check_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], device: torch.device) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-    if value.layout != torch.strided or value.is_nested:
-        raise TypeError(f"{name} must be a dense tensor, got a {'nested' if value.is_nested else 'sparse'} one")
-    if value.dtype not in dtypes:
-        raise TypeError(f"{name} must have dtype {' or '.join([str(d) for d in dtypes])}, got {value.dtype}")
-    if value.device != device:
-        raise ValueError(f"{name} must be on q's device, {device}, but is on {value.device}")
-
-
-def check_shape(name: str, value: Tensor, shape: tuple[int, ...], meaning: str) -> None:
-    if value.shape != shape:
-        raise ValueError(f"{name} must have shape {meaning} = {shape}, got {tuple(value.shape)}")
-
-
-def _stands_for_a_number(value: Any, conversion: str) -> bool:
-    """Tensors do not: reading one would wait for its device."""
-    if isinstance(value, (bool, Tensor, str)):
-        return False
-    return isinstance(value, (int, torch.SymInt)) or hasattr(value, conversion)
-
-
-def check_count(name: str, value: Any, least: int) -> None:
-    if type(value) is not int and not _stands_for_a_number(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
-
-
-def checked_real(name: str, value: Any) -> float:
-    if type(value) is not float and not _stands_for_a_number(value, "__float__"):
-        raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
-    if not -_LARGEST_FP32 <= value <= _LARGEST_FP32:
-        raise ValueError(f"{name} must be finite in fp32, got {value}")
-    return float(value)
 
 
 def checked_qkv(q: Tensor, k: Tensor, v: Tensor, packed_q: bool, packed_k: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -111,8 +83,10 @@ def check_page_table(operands: Operands) -> None:
         raise ValueError(f"page_table may span at most {MAX_LENGTH} keys, got {operands.key_positions}")
 
 
-def laid_out(q: Tensor, k: Tensor, v: Tensor, sequences: Packed | Padded | Paged | None) -> Operands:
+def check_layout(q: Tensor, k: Tensor, v: Tensor, sequences: Packed | Padded | Paged | Seqlens | None) -> Operands:
     """Q, K and V with their sequence layout."""
+    if isinstance(sequences, Seqlens):
+        return _with_seqlens(q, k, v, sequences)
     if isinstance(sequences, Packed):
         return _packed(q, k, v, sequences)
     if isinstance(sequences, Paged):
@@ -140,7 +114,7 @@ def _packed(q: Tensor, k: Tensor, v: Tensor, packed: Packed) -> Operands:
     if packed.cu_seqlens_k is None and q.shape[1] != k.shape[1]:
         raise ValueError(f"cu_seqlens_k is needed, since q has {q.shape[1]} tokens and k has {k.shape[1]}")
     if packed.max_seqlen_k is not None:
-        check_count("max_seqlen_k", packed.max_seqlen_k, 0)
+        checked_count("max_seqlen_k", packed.max_seqlen_k, 0)
     operands = Operands(q, k, v, cu_seqlens_q=cu_q, cu_seqlens_k=cu_k, q_lengths=packed.used_q, k_lengths=packed.used_k)
     check_per_sequence(operands, used_q=packed.used_q, used_k=packed.used_k)
     return operands
@@ -158,6 +132,26 @@ def _paged(q: Tensor, k: Tensor, v: Tensor, paged: Paged) -> Operands:
     return operands
 
 
+def _with_seqlens(q: Tensor, k: Tensor, v: Tensor, seqlens: Seqlens) -> Operands:
+    cu_q, cu_k, q_lengths, k_lengths, k_start, page_table = seqlens
+    q, k, v = checked_qkv(q, k, v, cu_q is not None, cu_k is not None)
+    operands = Operands(
+        q, k, v, cu_seqlens_q=cu_q, cu_seqlens_k=cu_k, q_lengths=q_lengths, k_lengths=k_lengths, k_start=k_start,
+        page_table=page_table,
+    )  # fmt: skip
+    if cu_q is not None or cu_k is not None:
+        check_offsets("cu_seqlens_q", operands.cu_seqlens_q, q.device)
+    if cu_k is not None:
+        check_offsets("cu_seqlens_k", cu_k, q.device)
+        check_shape("cu_seqlens_k", cu_k, (operands.sequences + 1,), "(sequences + 1,)")
+    elif page_table is not None:
+        check_page_table(operands)
+    elif k.shape[0] != operands.sequences:
+        raise ValueError(f"q and k must have the same batch size, got {operands.sequences} and {k.shape[0]}")
+    check_per_sequence(operands, q_lengths=q_lengths, k_lengths=k_lengths, k_start=k_start)
+    return operands
+
+
 def checked_window(causal: bool, window: Any) -> tuple[int, int]:
     if not isinstance(causal, (bool, int)):
         raise TypeError(f"causal must be True or False, got {type(causal).__name__}")
@@ -172,8 +166,8 @@ def checked_window(causal: bool, window: Any) -> tuple[int, int]:
 def _checked_bound(bound: Any) -> int:
     if bound is None:
         return UNBOUNDED
-    check_count("each bound of window (None is unbounded)", bound, 0)
-    return UNBOUNDED if bound >= MAX_LENGTH else int(bound)
+    bound = checked_count("each bound of window (None is unbounded)", bound, 0)
+    return UNBOUNDED if bound >= MAX_LENGTH else bound
 
 
 def checked_score_grid(name: str, grid: Tensor | None, dtypes: tuple[torch.dtype, ...], operands: Operands) -> Any:
@@ -182,12 +176,11 @@ def checked_score_grid(name: str, grid: Tensor | None, dtypes: tuple[torch.dtype
         return None
     check_tensor(name, grid, dtypes, operands.q.device)
     full = (*operands.lse_shape, operands.key_positions)
-    fits = grid.ndim <= 4
-    for size, wanted in zip(reversed(grid.shape), reversed(full), strict=False):
-        fits = fits and (size == wanted or size == 1)
-    if not fits:
+    if not broadcasts_to(grid.shape, full):
         raise ValueError(f"{name} must broadcast to (batch, heads, queries, keys) = {full}, got {tuple(grid.shape)}")
-    return grid if grid.ndim == 4 else grid[(None,) * (4 - grid.ndim)]
+    for _ in range(4 - grid.ndim):
+        grid = grid.unsqueeze(0)
+    return grid
 
 
 def checked_slopes(slopes: Tensor | None, operands: Operands) -> Tensor | None:

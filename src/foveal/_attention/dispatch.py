@@ -1,105 +1,97 @@
-"""Run a call on the backend chosen for it. The choice, and a GPU backend's plan, are kept for each problem."""
+"""Select a backend for each pass, and add that pass to the plan that is being traced."""
 
 import functools
-import importlib
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime import PLANS_KEPT, Device, KernelCompileError, Plan, dense, describe, device_of, tf32_allowed
-from .backends import torch as torch_backend
+from .._runtime import (
+    Backend,
+    Device,
+    KernelCompileError,
+    Plan,
+    backend_for,
+    buffers_of,
+    call_eagerly,
+    contiguous_copy,
+    device_of,
+    plan_for,
+    select,
+    tf32_allowed,
+)
+from .._runtime.placeholder import as_meta
+from .backends import BACKENDS, HOPPER, TORCH, TRITON
 from .backends.hopper.support import is_mappable
-from .choice import Explanation, choose, has_no_scores, required_backend
-from .problem import Gradients, Incoming, Operands, Options, Result
-
-_OPERANDS = len(Operands._fields)
+from .choice import Explanation
+from .problem import BackwardInputs, Call, Gradients, Operands, Options, Result
 
 
 def explanation(operands: Operands, options: Options) -> Explanation:
-    plan = Plan(device_of(operands.q.device))
-    return choose(Operands._make(_buffers(plan, _described(operands))), options, plan.device)
-
-
-def forward_plan(operands: Operands, options: Options, keep_stats: bool) -> Plan | None:
-    return _plan("forward", operands.q.device, _described(operands), options, keep_stats, _uses_tf32(operands.q))
+    device = device_of(operands.q.device)
+    selection = select(BACKENDS, buffers_of(Plan(device), Call(operands, options)), device, options.backend)
+    return Explanation(selection.backend.name if selection.backend else None, selection.reasons)
 
 
 def forward(operands: Operands, options: Options, keep_stats: bool) -> Result:
-    plan = forward_plan(operands, options, keep_stats)
-    if plan is None:
-        return torch_backend.forward(operands, options, keep_stats)
-    return plan.run([tensor for tensor in operands if tensor is not None])
+    backend = _backend_of(Call(operands, options))
+    if not backend.launches_kernels:
+        return backend.run("forward", empty_result, operands, options, keep_stats)
+    if keep_stats:
+        plan, example = operands.q.plan, as_meta(Call(operands, options))
+        plan.precompile = functools.partial(_compile_backward, backend, plan.device, example, _uses_tf32(operands))
+    return _launch(backend, "forward", operands, options, keep_stats)
 
 
-def backward_plan(operands: Operands, options: Options, incoming: Incoming, bias_grad: bool) -> Plan | None:
-    tensors = _described((*operands, *incoming))
-    return _plan("backward", operands.q.device, tensors, options, bias_grad, _uses_tf32(operands.q))
+def backward(operands: Operands, options: Options, inputs: BackwardInputs, bias_grad: bool) -> Gradients:
+    backend = _backend_of(Call(operands, options))
+    if not backend.launches_kernels:
+        return backend.run("backward", empty_gradients, operands, options, inputs, bias_grad)
+    if operands.q.is_cuda and not (_is_dense(inputs.dout) or is_mappable(inputs.dout.buffer)):
+        inputs = inputs._replace(dout=contiguous_copy(inputs.dout))  # As a rule, it is the broadcast gradient of a sum.
+    dq, dk, dv, dbias, dsink = _launch(backend, "backward", operands, options, inputs, bias_grad)
+    if dsink is not None:
+        sinks = operands.sink_logits
+        dsink = call_eagerly(_sum_of_partials, dsink, sinks.dtype, like=lambda: sinks.new_empty(sinks.shape))
+    return Gradients(dq, _summed_over_groups(dk, operands.k), _summed_over_groups(dv, operands.v), dbias, dsink)
 
 
-def backward(operands: Operands, options: Options, incoming: Incoming, bias_grad: bool) -> Gradients:
-    if operands.q.is_cuda and not has_dense_rows(incoming.dout):  # as a rule, the broadcast gradient of a sum
-        incoming = incoming._replace(dout=incoming.dout.clone(memory_format=torch.contiguous_format))
-    plan = backward_plan(operands, options, incoming, bias_grad)
-    if plan is None:
-        return torch_backend.backward(operands, options, incoming, bias_grad)
-    results = plan.run([tensor for tensor in (*operands, *incoming) if tensor is not None])
-    return gradients_from(results, operands.k, operands.v, operands.sink_logits)
+def empty_result(operands: Operands, options: Options, keep_stats: bool) -> Result:
+    q, lse_shape, lse_dtype = operands.q, operands.lse_shape, operands.lse_dtype
+    stats = q.new_empty((2, *lse_shape), dtype=lse_dtype) if keep_stats else None
+    return Result(
+        q.new_empty(operands.out_shape, dtype=operands.out_dtype), q.new_empty(lse_shape, dtype=lse_dtype), stats
+    )
 
 
-def gradients_from(results: Sequence[Any], k: Tensor, v: Tensor, sink_logits: Any = None) -> Gradients:
-    """Finish the sums that a backward plan leaves in parts."""
-    dq, dk, dv, dbias, sink_shares = results
-    dsink = None if sink_shares is None else sink_shares.sum(0).to(sink_logits.dtype)
-    return Gradients(dq, _summed_over_groups(dk, k), _summed_over_groups(dv, v), dbias, dsink)
+def empty_gradients(operands: Operands, options: Options, inputs: BackwardInputs, bias_grad: bool) -> Gradients:
+    wanted = (operands.q, operands.k, operands.v, operands.bias if bias_grad else None, operands.sink_logits)
+    return Gradients._make(None if tensor is None else tensor.new_empty(tensor.shape) for tensor in wanted)
 
 
-@functools.lru_cache(PLANS_KEPT)
-def _plan(direction: str, place: torch.device, tensors: tuple[Any, ...], options: Options, *flags: bool) -> Plan | None:
-    """None if there is no kernel to launch."""
-    device = device_of(place)
-    operands = Operands._make(_buffers(Plan(device), tensors[:_OPERANDS]))
-    chosen = required_backend(choose(operands, options, device), options)
-    if chosen == "torch" or has_no_scores(operands):
-        return None
+def _backend_of(call: Call) -> Backend[Call]:
+    backend = backend_for(BACKENDS, call, call.options.backend)
+    return TORCH if call.has_no_scores else backend
 
-    def loaded(backend: str) -> Plan:
-        is_training = direction == "forward" and flags[0]
-        ahead = (
-            functools.partial(compile_backward, backend, device, tensors, options, flags[1]) if is_training else None
-        )
-        plan = planned_on(backend, direction, Plan(device, ahead), tensors, options, *flags)
-        plan.load()
-        return plan
 
+def _launch(backend: Backend[Call], name: str, operands: Operands, options: Options, *args: Any) -> Any:
     try:
-        return loaded(chosen)
+        with operands.q.plan.attempt():
+            return backend.run(name, None, operands, options, *args, _uses_tf32(operands))
     except KernelCompileError:
-        if options.backend or chosen != "hopper":
+        if options.backend or backend is not HOPPER:
             raise
         _warn_of_fallback()
-        return loaded("triton")
+        return _launch(backend_for([TRITON], Call(operands, options)), name, operands, options, *args)
 
 
-def planned_on(
-    backend: str, direction: str, plan: Plan, tensors: tuple[Any, ...], options: Options, *flags: bool
-) -> Plan:
-    """Fill in a plan from the descriptions of the operands and, for the backward pass, of what is incoming."""
-    buffers = _buffers(plan, tensors)
-    incoming = [Incoming._make(buffers[_OPERANDS:])] if direction == "backward" else []
-    fill = getattr(importlib.import_module(f".backends.{backend}.plans", __package__), direction)
-    return plan.returns(fill(plan, Operands._make(buffers[:_OPERANDS]), options, *incoming, *flags))
-
-
-def compile_backward(backend: str, device: Device, tensors: tuple[Any, ...], options: Options, tf32: bool) -> None:
-    """For the likeliest pass: one that is given a contiguous gradient of the output, and none of the LSE."""
-    operands = Operands._make(_buffers(Plan(device), tensors))
-    lse, stats = (dense(shape, operands.lse_dtype) for shape in (operands.lse_shape, (2, *operands.lse_shape)))
-    out = dense(operands.out_shape, operands.out_dtype)
-    incoming = Incoming(dout=out, dlse=None, out=out, lse=lse, stats=stats)
-    planned_on(backend, "backward", Plan(device), (*tensors, *incoming), options, False, tf32).compile()
+def _compile_backward(backend: Backend[Call], device: Device, call: Call, tf32: bool) -> None:
+    """Compile the likeliest backward pass: one that gets a contiguous gradient of the output, and none of the LSE."""
+    operands, options = call
+    out, lse, stats = empty_result(operands, options, True)
+    inputs = BackwardInputs(dout=out, dlse=None, out=out, lse=lse, stats=stats)
+    plan_for(device, backend.function("backward"), operands, options, inputs, False, tf32).compile()
 
 
 @functools.cache
@@ -112,25 +104,21 @@ def _warn_of_fallback() -> None:
     )
 
 
-def _described(tensors: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    return tuple([None if tensor is None else describe(tensor) for tensor in tensors])
+def _uses_tf32(operands: Operands) -> bool:
+    return operands.q.dtype is torch.float32 and tf32_allowed()
 
 
-def _buffers(plan: Plan, descriptions: Sequence[Any]) -> list[Any]:
-    return [description and plan.input(description) for description in descriptions]
+def _is_dense(tensor: Any) -> bool:
+    return tensor.is_contiguous() and tensor.buffer.aligned
 
 
-def has_dense_rows(tensor: Tensor) -> bool:
-    if tensor.is_contiguous():
-        return not tensor.data_ptr() & 15
-    return is_mappable(Plan(device_of(tensor.device)).input(describe(tensor)))
-
-
-def _uses_tf32(q: Tensor) -> bool:
-    return q.dtype is torch.float32 and tf32_allowed()
+def _sum_of_partials(partials: Tensor, dtype: torch.dtype) -> Tensor:
+    return partials.sum(0).to(dtype)
 
 
 def _summed_over_groups(gradient: Tensor, like: Tensor) -> Tensor:
     """Where too few blocks would be left to fill the card, each query head gets a dK and dV of its own."""
-    heads = like.shape[2]
-    return gradient if gradient.shape[2] == heads else gradient.unflatten(2, (heads, -1)).sum(3)
+    if gradient.shape[2] == like.shape[2]:
+        return gradient
+    by_group = gradient.view(*like.shape[:3], gradient.shape[2] // like.shape[2], like.shape[3])
+    return call_eagerly(torch.sum, by_group, 3, like=lambda: like.new_empty(like.shape))

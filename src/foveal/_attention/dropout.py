@@ -10,19 +10,22 @@ import math
 
 import torch
 
+from .._runtime import call_eagerly
 from .problem import Operands, Options
 
 
-def draw_keys(rows: int, columns: int, device: torch.device) -> torch.Tensor:
-    """Shape `(2, rows + columns)`: the keys of the rows, in `(B, H, Lq)` order, and then those of the columns."""
-    return torch.randint(-(2**31), 2**31 - 1, (2, rows + columns), dtype=torch.int32, device=device)
+def draw_keys(q: torch.Tensor, count: int) -> torch.Tensor:
+    """Shape `(2, count)`: the keys of the rows, in `(B, H, Lq)` order, and then those of the columns."""
+    return torch.randint(-(2**31), 2**31 - 1, (2, count), dtype=torch.int32, device=q.device)
 
 
 def with_fresh_dropout(operands: Operands, options: Options) -> Operands:
     if options.dropout_p == 0:
         return operands
     batch, heads, queries = operands.lse_shape
-    return operands._replace(dropout_keys=draw_keys(batch * heads * queries, operands.key_positions, operands.q.device))
+    q, count = operands.q, batch * heads * queries + operands.key_positions
+    keys = call_eagerly(draw_keys, q, count, like=lambda: q.new_empty((2, count), dtype=torch.int32))
+    return operands._replace(dropout_keys=keys)
 
 
 def kept_entries(operands: Operands, options: Options, batch: slice, queries: slice, keys: slice) -> torch.Tensor:

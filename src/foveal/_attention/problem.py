@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._runtime import cdiv, features_of, minimum
+
 UNBOUNDED = -1
 MAX_LENGTH = 1 << 29  # positions, windows and chunks are summed in 32 bits
 DECODING_ROWS = 64
@@ -83,17 +85,33 @@ class Options(NamedTuple):
     backend: str = ""  # empty for the best that can run
 
 
+class Call(NamedTuple):
+    """What a backend is asked whether it can run."""
+
+    operands: Operands
+    options: Options
+
+    @property
+    def features(self) -> frozenset[str]:
+        return features_of(self.operands, self.options) - {"max_queries", "backend"}  # These change no result.
+
+    @property
+    def has_no_scores(self) -> bool:
+        operands = self.operands
+        return 0 in (*operands.q.shape, *operands.v.shape, operands.sequences, operands.key_positions)
+
+
 class Result(NamedTuple):
     """What a forward pass returns. All are contiguous."""
 
     out: Any
     lse: Any
-    # (2, B, H, Lq), or None if no backward pass will follow: each row's largest score and the logarithm of its sum,
-    # in units of the backend's choosing. Their sum, the LSE, would lose the second beside a huge first.
+    # (2, B, H, Lq), or None if no backward pass will follow: row_max and log(row_sum), in the backend's own units.
+    # They are kept apart because the LSE, their sum, would round away the second when the first is huge.
     stats: Any
 
 
-class Incoming(NamedTuple):
+class BackwardInputs(NamedTuple):
     """What a backward pass is given. Without `stats`, which are then derived from it, any LSE may be given."""
 
     dout: Any
@@ -117,6 +135,6 @@ def decoding_rows(operands: Operands, options: Options) -> int:
     """If a sequence's queries, times the heads of a group, fit in one small tile: how many they are. Otherwise 0."""
     queries = operands.q.shape[1]
     if operands.cu_seqlens_q is not None:
-        queries = min(queries, options.max_queries or -(-queries // operands.sequences))
+        queries = minimum(queries, options.max_queries or cdiv(queries, operands.sequences))
     rows = queries * (operands.q.shape[2] // operands.k.shape[2])
     return rows if rows <= DECODING_ROWS and operands.key_positions >= 4 * queries else 0

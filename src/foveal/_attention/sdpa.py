@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._runtime import fast_path
 from .api import attention
 from .sequences import Packed
 
 
+@fast_path
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -113,7 +115,13 @@ def _grid(attn_mask: Tensor, full: tuple[int, ...], headless: bool) -> Tensor:
         raise ValueError(f"attn_mask must broadcast to {full}, got {tuple(attn_mask.shape)}")
     batch_axes = len(full) - (2 if headless else 3)
     batch = sizes[:batch_axes] if math.prod(sizes[:batch_axes]) == 1 else full[:batch_axes]
-    return _tokens_first(attn_mask.view(sizes), (*batch, *sizes[batch_axes:-2]), headless).transpose(1, 2)
+    return _tokens_first(
+        _with_leading_axes(attn_mask, len(sizes)), (*batch, *sizes[batch_axes:-2]), headless
+    ).transpose(1, 2)
+
+
+def _with_leading_axes(tensor: Tensor, ndim: int) -> Tensor:
+    return tensor if tensor.ndim == ndim else _with_leading_axes(tensor.unsqueeze(0), ndim)
 
 
 def _jagged(query: Any, key: Any, value: Any, attn_mask: Any, grouped: bool, options: dict[str, Any]) -> Tensor:

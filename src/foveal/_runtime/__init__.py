@@ -1,16 +1,25 @@
-"""What every operator family stands on: device facts, launch plans and operator registration.
+"""What every operator family stands on: device facts, plans, the call cache, backends and operator registration.
 
-Nothing here imports Triton until a kernel is launched.
+Nothing here imports Triton until a kernel is compiled.
 """
 
-from .arguments import Buffer, Divisible, Int64, Stride, TensorMap, cdiv, dense, describe, next_power_of_2
+from .arguments import Buffer, Divisible, Int64, Stride, TensorMap
+from .backend import Backend, backend_for, features_of, select
+from .call_cache import fast_path, planned
+from .checks import autocast_inputs
 from .device import Device, device_of, triton_unsupported_reasons, triton_version
-from .operator import Operator, autocast_inputs, is_transformed, needs_dispatcher, recogniser, tf32_allowed
-from .plan import PLANS_KEPT, KernelCompileError, KernelTooLargeError, Plan, planned
+from .launch import KernelCompileError, KernelTooLargeError
+from .matcher import ComparedByIdentity
+from .operator import Operator
+from .placeholder import buffers_of, call_eagerly, contiguous_copy, plan_for
+from .plan import Plan
+from .sizes import cdiv, gcd, maximum, minimum, next_power_of_2
+from .torch_internals import tf32_allowed
 
 __all__ = [
-    "PLANS_KEPT",
+    "Backend",
     "Buffer",
+    "ComparedByIdentity",
     "Device",
     "Divisible",
     "Int64",
@@ -21,15 +30,21 @@ __all__ = [
     "Stride",
     "TensorMap",
     "autocast_inputs",
+    "backend_for",
+    "buffers_of",
+    "call_eagerly",
     "cdiv",
-    "dense",
-    "describe",
+    "contiguous_copy",
     "device_of",
-    "is_transformed",
-    "needs_dispatcher",
+    "fast_path",
+    "features_of",
+    "gcd",
+    "maximum",
+    "minimum",
     "next_power_of_2",
+    "plan_for",
     "planned",
-    "recogniser",
+    "select",
     "tf32_allowed",
     "triton_unsupported_reasons",
     "triton_version",

@@ -10,59 +10,52 @@
 | `Stride` | int64, or the constant 1 | as `Divisible`, or it becomes 1 |
 | a tuple, named or not | a tuple of the above | |
 | `None`, a `bool`, and anything given to a `constexpr` parameter | a constant | it changes |
+
+Any of these integers may be symbolic: see sizes.py.
 """
 
-import math
+import functools
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
-Description = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, bool]
+from .sizes import Size, maximum
 
 
-class Int64(int):
+class _TypedInt(int):
+    def __new__(cls, value: Any) -> Any:
+        return value.typed(cls) if type(value) is Size else super().__new__(cls, value)
+
+
+class Int64(_TypedInt):
     """An integer that takes part in address arithmetic, but says nothing useful about alignment."""
 
 
-class Divisible(int):
+class Divisible(_TypedInt):
     """A length whose divisibility lets masked loads and stores be vectorised."""
 
 
-class Stride(int):
+class Stride(_TypedInt):
     """A stride in elements. It is 64 bits wide, so an index times a stride cannot overflow."""
 
 
-def cdiv(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def next_power_of_2(n: int) -> int:
-    return 1 << max(n - 1, 0).bit_length()
-
-
-def describe(tensor: torch.Tensor) -> Description:
-    """All that a plan may know of a tensor."""
-    return tensor.shape, tensor.stride(), tensor.dtype, not tensor.data_ptr() & 15
-
-
-def dense(shape: tuple[int, ...], dtype: torch.dtype) -> Description:
-    """The description of a new tensor."""
-    return shape, contiguous_strides(shape), dtype, True
-
-
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+    strides = [1]
+    for size in shape[:0:-1]:
+        strides.append(strides[-1] * maximum(size, 1))
+    return tuple(strides[::-1][: len(shape)])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Buffer:
-    """A tensor without an address: it stands for the `slot`th tensor of each run of a plan."""
+    """A tensor without an address: it stands for a view of the `slot`th tensor of each run of a plan."""
 
     slot: int
     shape: tuple[int, ...]
     raw_strides: tuple[int, ...]
     dtype: torch.dtype
-    base_aligned: bool = True
+    misalignment: int = 0  # the slot's address modulo 16
     offset: int = 0  # in elements
 
     @property
@@ -71,9 +64,9 @@ class Buffer:
 
     @property
     def aligned(self) -> bool:
-        return self.base_aligned and self.offset * self.dtype.itemsize % 16 == 0
+        return self.misalignment == 0 and self.offset * self.dtype.itemsize % 16 == 0
 
-    @property
+    @functools.cached_property
     def strides(self) -> tuple[Stride, ...]:
         """Axes of size one get stride 0, so they broadcast."""
         return tuple(Stride(0 if n == 1 else s) for n, s in zip(self.shape, self.raw_strides, strict=True))
@@ -81,23 +74,23 @@ class Buffer:
     @property
     def has_aligned_rows(self) -> bool:
         """Whether the last axis is dense, and each row starts and ends on a multiple of 16 bytes."""
-        steps = (*self.strides[:-1], self.shape[-1])
-        return self.aligned and self.strides[-1] == 1 and all(n * self.dtype.itemsize % 16 == 0 for n in steps)
+        steps, vector = (*self.strides[:-1], self.shape[-1]), 16 // self.dtype.itemsize
+        return self.aligned and self.strides[-1] == 1 and all(n % vector == 0 for n in steps)
 
     def unaligned(self) -> "Buffer":
         """For a tensor whose alignment varies and gains nothing: one compiled kernel then serves both."""
-        return replace(self, base_aligned=False)
+        return replace(self, misalignment=1)
 
     def permuted(self, *axes: int) -> "Buffer":
         shape, strides = (tuple(sizes[axis] for axis in axes) for sizes in (self.shape, self.raw_strides))
         return replace(self, shape=shape, raw_strides=strides)
 
     def __getitem__(self, index: int) -> "Buffer":
-        offset = self.offset + index * self.raw_strides[0]
+        offset = self.offset + index * self.raw_strides[0] if index else self.offset
         return replace(self, shape=self.shape[1:], raw_strides=self.raw_strides[1:], offset=offset)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TensorMap:
     """A view of a buffer for the TMA unit, which moves it one `tile` at a time. Gluon kernels only."""
 

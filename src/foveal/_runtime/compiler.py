@@ -12,23 +12,23 @@ from triton.compiler import ASTSource
 
 from .assembler import assembler_for
 from .device import Device
-from .plan import KernelCompileError, KernelTooLargeError, Launch
-from .signature import Path, Signature, as_constant
+from .launch import KernelCompileError, KernelTooLargeError
+from .signature import BoundLaunch, Path, Signature, as_constant
 
 Binary = Any  # Triton's CompiledKernel
 Task = Callable[[], object]
 
 _entries: dict[Any, "_Entry"] = {}
-# Python runs one front end at a time in any case. In turns, the first kernel gets to its native stages sooner.
+# Triton's front end holds the GIL. Taking turns lets the first kernel reach its native stages sooner.
 _front_end = threading.Lock()
 
 
 class _Entry:
     """A kernel that is compiled once, by the first thread to ask."""
 
-    def __init__(self, launch: Launch, signature: Signature, device: Device) -> None:
+    def __init__(self, bound: BoundLaunch, device: Device) -> None:
         self.binary: Binary = None
-        self._compile = functools.partial(_compile, launch.kernel, signature, launch.options, device)
+        self._compile = functools.partial(_compile, bound.launch.kernel, bound.signature, bound.launch.options, device)
         self._lock = threading.Lock()
 
     def compiled(self) -> Binary:
@@ -42,22 +42,21 @@ def compilations() -> int:
     return len(_entries)
 
 
-def compile_launches(launches: Sequence[Launch], device: Device, meanwhile: Task | None = None) -> list[Binary]:
-    """`meanwhile` is run, on another thread, only if there is something to wait for."""
+def compile_launches(launches: Sequence[BoundLaunch], device: Device, precompile: Task | None = None) -> list[Binary]:
+    """`precompile` is run, on another thread, only if there is something to wait for."""
     entries = [_entry_of(launch, device) for launch in launches]
     tasks: list[Task] = [entry.compiled for entry in entries if entry.binary is None]
-    with _ahead([*tasks[1:], meanwhile] if tasks and meanwhile else tasks[1:]):
+    with _in_background([*tasks[1:], precompile] if tasks and precompile else tasks[1:]):
         return [_fitting(entry.compiled(), device) for entry in entries]
 
 
-def _entry_of(launch: Launch, device: Device) -> _Entry:
-    signature = launch.bound[0]
-    key = (launch.kernel.fn, device, signature, tuple(launch.options.items()))
-    return _entries.get(key) or _entries.setdefault(key, _Entry(launch, signature, device))
+def _entry_of(bound: BoundLaunch, device: Device) -> _Entry:
+    key = (bound.launch.kernel.fn, device, bound.signature, tuple(bound.launch.options.items()))
+    return _entries.get(key) or _entries.setdefault(key, _Entry(bound, device))
 
 
 @contextlib.contextmanager
-def _ahead(tasks: Sequence[Task]) -> Iterator[None]:
+def _in_background(tasks: Sequence[Task]) -> Iterator[None]:
     """Do work that someone will ask for later. If it fails here, it is done again then, and raises there."""
 
     def attempt(task: Task) -> None:
@@ -93,6 +92,11 @@ def _compile(kernel: Any, signature: Signature, options: dict[str, Any], device:
         source = _source_of(kernel, signature)
         with assembler_for(device.capability, options.pop("unpipelined", False)) as more, _in_turn(source):
             return triton.compile(source, target=target, options=options | more)
+    except OSError as error:  # This is no fault of the kernel's, so no slower backend may take its place.
+        raise OSError(
+            f"Triton could not store {kernel.__name__} in its cache, {triton.knobs.cache.dir}, or run its tools: "
+            f"{error}. Set TRITON_CACHE_DIR to a writable folder with free space"
+        ) from error
     except Exception as error:
         raise KernelCompileError(f"Triton {triton.__version__} could not compile {kernel.__name__}") from error
 

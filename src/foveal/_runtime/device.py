@@ -23,17 +23,17 @@ class Device:
 
 
 @functools.cache
-def device_of(place: torch.device) -> Device:
+def device_of(torch_device: torch.device) -> Device:
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-    if place.type != "cuda":
-        return Device(place, place.type, interpreted=interpreted and place.type == "cpu")
-    if place.index is None:
-        place = torch.device("cuda", torch.cuda.current_device())
-    card: Any = torch.cuda.get_device_properties(place)
+    if torch_device.type != "cuda":
+        return Device(torch_device, torch_device.type, interpreted=interpreted and torch_device.type == "cpu")
+    if torch_device.index is None:
+        torch_device = torch.device("cuda", torch.cuda.current_device())
+    card: Any = torch.cuda.get_device_properties(torch_device)
     if torch.version.hip:
-        return Device(place, card.name, 0, card.multi_processor_count, interpreted=interpreted)
+        return Device(torch_device, card.name, 0, card.multi_processor_count, interpreted=interpreted)
     return Device(
-        place,
+        torch_device,
         card.name,
         10 * card.major + card.minor,
         card.multi_processor_count,

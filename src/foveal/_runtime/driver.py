@@ -7,7 +7,7 @@ parameters stay in place between calls, and no C compiler is needed.
 import ctypes
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from typing import Any
 
@@ -28,18 +28,10 @@ class _LaunchAttribute(ctypes.Structure):
     _fields_ = (("id", c_uint64), ("value", c_int * 16))
 
 
-class _LaunchConfig(ctypes.Structure):
-    _fields_ = (
-        ("grid", c_uint * 3),
-        ("block", c_uint * 3),
-        ("shared_bytes", c_uint),
-        ("stream", c_void_p),
-        ("attributes", ctypes.POINTER(_LaunchAttribute)),
-        ("attribute_count", c_uint),
-    )
+_PDL = _LaunchAttribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
 
-
-_OVERLAP = _LaunchAttribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
+# CUlaunchConfig: the grid, the block, shared memory; then the stream; then the attributes and their number.
+CONFIG_FORMAT, CONFIG_STREAM_OFFSET = "7I4xQQI4x", 32
 
 
 class Kernel:
@@ -54,40 +46,42 @@ class Kernel:
             _call("cuFuncSetCacheConfig", self.function, _PREFER_SHARED)
             _call("cuFuncSetAttribute", self.function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
 
+    def config(self, grid: tuple[int, int, int], threads: int, pdl: bool) -> tuple[int, ...]:
+        """The values for CONFIG_FORMAT, with no stream yet."""
+        return *grid, threads, 1, 1, self.shared_bytes, 0, ctypes.addressof(_PDL), int(pdl)
+
 
 class Call:
-    """A kernel with its grid and parameters. Each launch takes the values that the parameters hold at that moment."""
+    """A kernel with the addresses of its config and parameters. Each launch takes what they hold at that moment."""
 
-    def __init__(
-        self, kernel: Kernel, grid: tuple[int, int, int], threads: int, overlaps: bool, parameters: Sequence[Any]
-    ) -> None:
-        self._kernel, self._parameters = kernel, parameters
-        self._config = _LaunchConfig(grid, (threads, 1, 1), kernel.shared_bytes, 0, ctypes.pointer(_OVERLAP), overlaps)
-        places = _array(c_void_p, [ctypes.addressof(parameter) for parameter in parameters])
-        self._launch = functools.partial(
-            _library().cuLaunchKernelEx, byref(self._config), kernel.function, places, None
+    def __init__(self, kernel: Kernel, config: int, parameters: Sequence[int]) -> None:
+        self._kernel = kernel
+        self.launch: Callable[[], int] = functools.partial(  # It returns the driver's status.
+            _library().cuLaunchKernelEx, c_void_p(config), kernel.function, _array(c_void_p, parameters), None
         )
 
-    def launch(self, stream: int) -> None:
-        self._config.stream = stream
-        status = self._launch()
-        if status and ensure_context(self._kernel.gpu):
-            status = self._launch()
+    def recover(self, status: int) -> None:
+        """After a failed launch, try again if this thread merely lacked a context, and otherwise raise."""
+        if ensure_context(self._kernel.gpu):
+            status = self.launch()
         if status:
             raise _error(f"launching {self._kernel.name}", status)
 
 
+@functools.lru_cache(4096)
 def tensor_map(
+    gpu: int,
     dtype: torch.dtype,
-    shape: Sequence[int],
-    strides: Sequence[int],
-    box: Sequence[int],
+    box: tuple[int, ...],
     swizzle: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
     address: int = _ANY_ADDRESS,
-) -> c_uint64:
-    """The first word of a TMA descriptor. Only that depends on the tensor's address: it is the address."""
+) -> bytes:
+    """A TMA descriptor. Only its first word depends on the tensor's address: it is the address."""
     room = ctypes.create_string_buffer(MAP_BYTES + _MAP_ALIGNMENT)
     first_word = c_uint64.from_buffer(room, -ctypes.addressof(room) % _MAP_ALIGNMENT)
+    ensure_context(gpu)
     _call(
         "cuTensorMapEncodeTiled",
         byref(first_word),
@@ -105,7 +99,7 @@ def tensor_map(
     )
     if first_word.value != address:
         raise RuntimeError("this CUDA driver lays out TMA descriptors in an unknown way: pass backend='triton'")
-    return first_word
+    return ctypes.string_at(ctypes.addressof(first_word), MAP_BYTES)
 
 
 def ensure_context(gpu: int) -> bool:

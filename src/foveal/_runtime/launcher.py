@@ -1,64 +1,103 @@
-"""Launch a compiled kernel from raw addresses, or run it in Triton's interpreter."""
+"""Launch compiled kernels from raw addresses, or run a kernel in Triton's interpreter."""
 
+import ctypes
 import functools
+import struct
 import threading
-from ctypes import c_float, c_int32, c_int64, c_uint64
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-import torch
 import triton
 
 from . import driver
 from .arguments import Buffer, TensorMap
 from .compiler import Binary
-from .plan import KernelCompileError, Launch, rebuilt
-from .signature import as_constant
+from .launch import KernelCompileError
+from .signature import BoundLaunch, as_constant
+from .trees import map_leaves
 
-SCALARS = {"i32": c_int32, "i64": c_int64, "fp32": c_float}
-SCRATCH_POINTERS = 2  # Triton ends every kernel's parameters with them
+SCRATCH_POINTERS = 2  # Triton ends every kernel's parameters with them.
 
 
-class Launcher:
-    """One launch, with its parameters ready but for the addresses."""
+class Descriptor(NamedTuple):
+    """A TMA descriptor that is encoded once the sizes are known: `encode(shape, strides)`."""
 
-    def __init__(self, launch: Launch, binary: Binary, gpu: int) -> None:
+    encode: Any
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class Parameter(NamedTuple):
+    format: str  # for `struct`
+    value: Any
+    buffer: Buffer | None = None  # whose address goes in the first word
+
+
+class ParameterBlock:
+    """The launch configs and parameters of some launches, in one piece of memory.
+
+    `pack(*values)` makes an image of it for given sizes. To launch, a replay takes the lock, copies an image to
+    `memory`, writes the stream and the tensors' addresses to their `words`, and makes the `calls`.
+    """
+
+    def __init__(self, launches: Sequence[BoundLaunch], binaries: Sequence[Binary], gpu: int) -> None:
+        self.values: list[Any] = []
+        self.stream_words: list[int] = []
+        self.address_words: list[tuple[int, Buffer]] = []
+        self._format = "<"
+        driver.ensure_context(gpu)
+        offsets = [self._add_launch(bound, binary, gpu) for bound, binary in zip(launches, binaries, strict=True)]
+
+        layout = struct.Struct(self._format)
+        storage = (ctypes.c_uint64 * (layout.size // 8))()
+        self.pack, self.lock = layout.pack, threading.Lock()
+        self.memory = memoryview(storage).cast("B")
+        self.words = self.memory.cast("Q")
+        addresses = ([ctypes.addressof(storage) + offset for offset in of_launch] for of_launch in offsets)
+        self.calls = [
+            driver.Call(_load(binary, gpu), config, parameters)
+            for binary, (config, *parameters) in zip(binaries, addresses, strict=True)
+        ]
+
+    def _add_launch(self, bound: BoundLaunch, binary: Binary, gpu: int) -> list[int]:
+        """Return the offsets of its config and of each parameter."""
         metadata = binary.metadata
         if metadata.global_scratch_size or metadata.profile_scratch_size:
             raise KernelCompileError(f"{binary.name} wants scratch memory: turn off Triton's instrumentation")
-        driver.ensure_context(gpu)
-        parameters, self._pointers = parameters_of(launch, binary)
-        self._call = driver.Call(
-            _load(binary, gpu), launch.grid, 32 * metadata.num_warps, metadata.launch_pdl, parameters
-        )
-        self._lock = threading.Lock()
+        config = _load(binary, gpu).config(bound.launch.grid, 32 * metadata.num_warps, metadata.launch_pdl)
+        offsets = [self._add(driver.CONFIG_FORMAT, *config)]
+        self.stream_words.append((offsets[0] + driver.CONFIG_STREAM_OFFSET) // 8)
+        for parameter in parameters_of(bound, binary, gpu):
+            offsets.append(self._add(parameter.format, parameter.value))
+            if parameter.buffer is not None:
+                self.address_words.append((offsets[-1] // 8, parameter.buffer))
+        return offsets
 
-    def launch(self, addresses: list[int], stream: int) -> None:
-        with self._lock:
-            for parameter, slot, offset in self._pointers:
-                parameter.value = addresses[slot] + offset
-            self._call.launch(stream)
+    def _add(self, field_format: str, *values: Any) -> int:
+        offset = struct.calcsize(self._format)
+        self._format += field_format + "x" * (-struct.calcsize("<" + field_format) % 8)
+        self.values += values
+        return offset
 
 
-def parameters_of(launch: Launch, binary: Binary) -> tuple[list[Any], list[tuple[c_uint64, int, int]]]:
-    """All of them, and each that holds an address, with its tensor's slot and its bytes from that tensor's start."""
-    parameters: list[Any] = []
-    pointers = []
+def parameters_of(bound: BoundLaunch, binary: Binary, gpu: int) -> Iterator[Parameter]:
+    """In the order in which the compiled kernel declares them."""
     layouts = iter(binary.metadata.tensordesc_meta or ())
-    for kind, value in launch.bound[1]:
+    for kind, value in bound.parameters:
         if isinstance(value, TensorMap):
-            buffer, layout = value.buffer, next(layouts)
-            address = driver.tensor_map(
-                buffer.dtype, value.shape, value.strides, layout["block_size"], layout["swizzle"]
-            )
-            parameters += [address, *map(c_int32, value.shape), *map(c_int64, value.strides)]
+            layout = next(layouts)
+            box = tuple(layout["block_size"])
+            encode = functools.partial(driver.tensor_map, gpu, value.buffer.dtype, box, layout["swizzle"])
+            yield Parameter(f"{driver.MAP_BYTES}s", Descriptor(encode, value.shape, value.strides), value.buffer)
+            yield from (Parameter("i", size) for size in value.shape)
+            yield from (Parameter("q", stride) for stride in value.strides)
         elif isinstance(value, Buffer):
-            buffer, address = value, c_uint64()
-            parameters.append(address)
+            yield Parameter("Q", 0, value)
+        elif kind == "fp32":
+            yield Parameter("f", ctypes.c_float(value).value)  # `struct` would refuse what rounds to infinity.
         else:
-            parameters.append(SCALARS[kind](value))
-            continue
-        pointers.append((address, buffer.slot, buffer.offset * buffer.dtype.itemsize))
-    return parameters + [c_uint64()] * SCRATCH_POINTERS, pointers
+            yield Parameter("i" if kind == "i32" else "q", value)
+    yield from [Parameter("Q", 0)] * SCRATCH_POINTERS
 
 
 @functools.cache
@@ -66,18 +105,11 @@ def _load(binary: Binary, gpu: int) -> driver.Kernel:
     return driver.Kernel(binary.kernel, binary.name, binary.metadata.shared, gpu)
 
 
-def interpret(launch: Launch, tensors: list[torch.Tensor]) -> None:
-    def actual(value: Any) -> Any:
-        if isinstance(value, Buffer):
-            tensor = tensors[value.slot].detach()
-            return tensor.as_strided(value.shape, value.raw_strides, tensor.storage_offset() + value.offset)
-        if isinstance(value, tuple):
-            return rebuilt(value, [actual(item) for item in value])
-        if isinstance(value, int):
-            return triton.language.constexpr(value) if isinstance(value, bool) else int(value)
-        return as_constant(value)
-
+def interpret(kernel: Any, grid: tuple[int, int, int], *arguments: Any) -> None:
     import numpy
 
-    with numpy.errstate(all="ignore"):  # infinities are part of the arithmetic
-        launch.kernel[launch.grid](*map(actual, launch.arguments.values()))
+    def constant(value: Any) -> Any:
+        return triton.language.constexpr(value) if isinstance(value, bool) else as_constant(value)
+
+    with numpy.errstate(all="ignore"):  # Infinities are part of the arithmetic.
+        kernel[grid](*map_leaves(constant, arguments))

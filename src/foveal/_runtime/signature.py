@@ -1,14 +1,15 @@
 """What a launch is compiled for. Triton's own binder would specialise on every length inside a tuple."""
 
 import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 
 from .arguments import Buffer, Divisible, Int64, Stride, TensorMap
-from .plan import Launch, rebuilt
+from .launch import Launch, pinned
+from .sizes import gcd
+from .trees import rebuilt
 
 Path = tuple[int, ...]
 
@@ -46,28 +47,33 @@ def _wrapped(field: Any) -> Any:
     )
 
 
-def signature_of(launch: Launch) -> tuple[Signature, list[tuple[str, Any]]]:
-    """What to compile for, and the (type, value) of each argument that remains to be passed at run time."""
+class BoundLaunch(NamedTuple):
+    launch: Launch
+    signature: Signature
+    parameters: list[tuple[str, Any]]  # the type and value of each argument that is passed at run time
+
+
+def bind(launch: Launch) -> BoundLaunch:
     constants: list[tuple[Path, Any]] = []
     divisors: list[tuple[Path, int]] = []
     passed: list[tuple[str, Any]] = []
 
     def visit(value: Any, path: Path, constant: bool = False) -> Any:
         if constant or value is None or isinstance(value, bool) or (isinstance(value, Stride) and value == 1):
-            constants.append((path, int(value) if isinstance(value, (Stride, Divisible, Int64)) else value))
+            constants.append((path, pinned(value)))
             return "constexpr"
         if isinstance(value, tuple):
             return rebuilt(value, [visit(item, (*path, i)) for i, item in enumerate(value)])
         if isinstance(value, Buffer) and value.aligned:
             divisors.append((path, 16))
         elif isinstance(value, (Stride, Divisible)) and value % 4 == 0:
-            divisors.append((path, math.gcd(value, 16)))
+            divisors.append((path, 16 if value % 16 == 0 else int(gcd(value, 16))))
         passed.append((_type_name(value), value))
         return passed[-1][0]
 
     parameters = zip(launch.kernel.params, launch.arguments.values(), strict=True)
     types = tuple(visit(value, (i,), parameter.is_constexpr) for i, (parameter, value) in enumerate(parameters))
-    return Signature(types, tuple(constants), tuple(divisors)), passed
+    return BoundLaunch(launch, Signature(types, tuple(constants), tuple(divisors)), passed)
 
 
 def _type_name(value: Any) -> str:
@@ -76,7 +82,7 @@ def _type_name(value: Any) -> str:
     if isinstance(value, TensorMap):
         from .gluon import descriptor_type
 
-        return descriptor_type(value.buffer.dtype, value.tile, value.swizzle)
+        return descriptor_type(value.buffer.dtype, *pinned((value.tile, value.swizzle)))
     if isinstance(value, float):
         return "fp32"
     if isinstance(value, int):

@@ -13,8 +13,8 @@ from .._attention.internal import (
     Operands,
     Options,
     Seqlens,
-    check_count,
     check_tensor,
+    checked_count,
     forward,
     normalise,
     with_fresh_dropout,
@@ -62,7 +62,7 @@ def _bound(bound: Any) -> int | None:
     if bound is None:
         return None
     if type(bound) is not int:
-        check_count("each bound of window", bound, -(2**63))
+        checked_count("each bound of window", bound, -(2**63))
     return None if bound < 0 else bound
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._attention.internal import Gradients, Incoming, Operands, Options, backward, check_tensor
+from .._attention.internal import BackwardInputs, Gradients, Operands, Options, backward, check_tensor
 
 # SplitMix64's increment and its two rounds of shift and multiplier, as signed integers.
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
@@ -48,5 +48,5 @@ def gradients(
     with torch.no_grad():
         dout, out = dout.to(operands.out_dtype), out.to(operands.out_dtype).contiguous()
         dlse = None if dlse is None else dlse.to(operands.lse_dtype).contiguous()
-        incoming = Incoming(dout, dlse, out, lse.to(operands.lse_dtype).contiguous(), None)
+        incoming = BackwardInputs(dout, dlse, out, lse.to(operands.lse_dtype).contiguous(), None)
         return backward(operands, options, incoming, bias_grad)

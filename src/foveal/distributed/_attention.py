@@ -1,18 +1,41 @@
 """Ring attention: the public function, and the operators that let PyTorch's tracers see it."""
 
-from typing import Any
+from typing import Any, Literal, TypedDict, overload
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from typing_extensions import Unpack
 
-from .._attention.internal import FLOATS, UNBOUNDED, Incoming, Options, normalise
+from .._attention.internal import FLOATS, UNBOUNDED, BackwardInputs, Options, normalise
 from .._runtime import Operator
 from . import _passes
 from ._layout import Layout
 from ._ring import Ring
 
 
+class RingKeywords(TypedDict, total=False):
+    """For type checkers."""
+
+    causal: bool
+    scale: float | None
+    softcap: float | None
+    deterministic: bool | None
+    backend: str | None
+
+
+@overload
+def ring_attention(
+    q: Tensor, k: Tensor, v: Tensor, ring: Ring, *, return_lse: Literal[False] = False, **options: Unpack[RingKeywords]
+) -> Tensor: ...
+@overload
+def ring_attention(
+    q: Tensor, k: Tensor, v: Tensor, ring: Ring, *, return_lse: Literal[True], **options: Unpack[RingKeywords]
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def ring_attention(
+    q: Tensor, k: Tensor, v: Tensor, ring: Ring, *, return_lse: bool, **options: Unpack[RingKeywords]
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def ring_attention(
     q: Tensor,
     k: Tensor,
@@ -25,7 +48,7 @@ def ring_attention(
     return_lse: bool = False,
     deterministic: bool | None = None,
     backend: str | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """This rank's shard of `foveal.attention` over the whole sequence, given its shards of Q, K and V.
 
     Every rank of the ring must make the call, and run its backward pass, with the same batch size, heads, dims,
@@ -80,7 +103,7 @@ def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> tuple[Tens
 def _run_backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *settings: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return _passes.backward(q, k, v, Incoming(dout, dlse, out, lse, None), *_resolved(*settings))
+    return _passes.backward(q, k, v, BackwardInputs(dout, dlse, out, lse, None), *_resolved(*settings))
 
 
 def _fake_backward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -95,22 +118,21 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
     q, k, v, out, lse = ctx.saved_tensors
-    gradients = _backward(q, k, v, out, lse, torch.zeros_like(out) if dout is None else dout, dlse, *ctx.settings)
-    return *gradients, *[None] * len(ctx.settings)
+    return _backward(q, k, v, out, lse, torch.zeros_like(out) if dout is None else dout, dlse, *ctx.settings)
 
 
 _forward = Operator(
     "ring_attention",
+    f"(Tensor q, Tensor k, Tensor v, {_SETTINGS}) -> (Tensor, Tensor)",
     _run_forward,
     _fake_forward,
     save=_save,
     backward=_differentiate,
-    schema=f"(Tensor q, Tensor k, Tensor v, {_SETTINGS}) -> (Tensor, Tensor)",
 )
 _backward = Operator(
     "ring_attention_backward",
+    f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_SETTINGS})"
+    " -> (Tensor, Tensor, Tensor)",
     _run_backward,
     _fake_backward,
-    schema=f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_SETTINGS})"
-    " -> (Tensor, Tensor, Tensor)",
 )

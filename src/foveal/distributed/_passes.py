@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._attention import internal
-from .._attention.internal import UNBOUNDED, Incoming, Operands, Options
+from .._attention.internal import UNBOUNDED, BackwardInputs, Operands, Options
 from .._merge import merge
 from ._layout import ALL, Layout, Step
 from ._transfer import Transfer
@@ -34,7 +34,13 @@ def forward(
 
 
 def backward(
-    q: Tensor, k: Tensor, v: Tensor, incoming: Incoming, options: Options, layout: Layout, group: dist.ProcessGroup
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    incoming: BackwardInputs,
+    options: Options,
+    layout: Layout,
+    group: dist.ProcessGroup,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Given the output and LSE over all the keys, each step's gradients are simply a term of the sum."""
     dout, dlse, out, lse, _ = incoming
@@ -42,7 +48,9 @@ def backward(
     sums, arriving = [t.new_zeros(t.shape, dtype=lse.dtype) for t in (k, v)], None
     for step, operands, step_options in _visits(q, k, v, options, layout, group):
         rows = step.queries
-        part = Incoming(dout[:, rows], None if dlse is None else dlse[..., rows], out[:, rows], lse[..., rows], None)
+        part = BackwardInputs(
+            dout[:, rows], None if dlse is None else dlse[..., rows], out[:, rows], lse[..., rows], None
+        )
         gradients = internal.backward(operands, step_options, part)
         dq[:, rows].add_(gradients.q)
         # The sums follow their keys one step behind, so they have had this step's kernels to arrive in.

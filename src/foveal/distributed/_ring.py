@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._attention.internal import check_count
+from .._attention.internal import checked_count
 from ._layout import Layout
 
 
@@ -18,7 +18,7 @@ class Ring:
     """
 
     def __init__(self, length: int, group: dist.ProcessGroup | None = None) -> None:
-        check_count("length", length, 0)
+        checked_count("length", length, 0)
         if not (dist.is_available() and dist.is_initialized()):
             raise ValueError("a Ring needs a process group: call torch.distributed.init_process_group first")
         group = dist.group.WORLD if group is None else group

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from .._runtime import ComparedByIdentity
+from .._runtime.torch_internals import is_plain
 from . import _indices
 
 T = TypeVar("T")
@@ -15,7 +17,7 @@ T = TypeVar("T")
 _by_address: "weakref.WeakValueDictionary[int, CsrIndices]" = weakref.WeakValueDictionary()
 
 
-class CsrIndices:
+class CsrIndices(ComparedByIdentity):
     """The CSR indices of sorted, unique entries. The tensors are private copies, which nothing writes to."""
 
     def __init__(self, offsets: Tensor, columns: Tensor, width: int) -> None:
@@ -24,7 +26,6 @@ class CsrIndices:
             self.columns = columns.to(torch.int32, copy=True)
         self.height, self.width, self.nnz = len(offsets) - 1, width, len(columns)
         self.device = offsets.device
-        self.calls: dict[Hashable, Any] = {}  # launch plans, bound to their schedules
         self._cache: dict[Hashable, Any] = {}
         _by_address[self.offsets.data_ptr()] = self
 
@@ -90,4 +91,4 @@ def csr_of(offsets: Tensor, columns: Tensor, width: int) -> CsrIndices:
 
 def owner_of(offsets: Tensor) -> CsrIndices | None:
     """Find the CsrIndices that own these offsets, if they still exist. A tracer's tensors have no owner."""
-    return _by_address.get(offsets.data_ptr()) if type(offsets) is Tensor and torch._C._has_storage(offsets) else None
+    return _by_address.get(offsets.data_ptr()) if is_plain(offsets) else None

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._runtime import ComparedByIdentity
 from . import _builders, _csr
 from ._csr import CsrIndices
 from ._indices import check_mask, checked_count, checked_pair, segment_ids
@@ -14,7 +15,7 @@ Pair = int | tuple[int, int]
 DeviceLike = torch.device | str | int | None
 
 
-class Pattern:
+class Pattern(ComparedByIdentity):
     """Which entries of an M x N matrix exist. It holds no values, never changes, and serves a whole batch.
 
     Values that go with a pattern are `(batch, nnz)` tensors in row-major order: by row, then by column, however the
@@ -144,7 +145,7 @@ class Pattern:
 
     def transpose(self) -> "Pattern":
         """The N x M pattern `t` whose values are `values[..., t.order]`."""
-        return Pattern(*self._csr.cached(_csr.transposed))
+        return self._csr.cached(_transposed_pattern)
 
     def to(self, device: torch.device | str | int) -> "Pattern":
         """This pattern on another device; itself if it is already there."""
@@ -197,3 +198,8 @@ class Pattern:
 
     def __repr__(self) -> str:
         return f"Pattern(shape={self.shape}, nnz={self.nnz}, device='{self.device}')"
+
+
+def _transposed_pattern(csr: CsrIndices) -> Pattern:
+    """It is made once, since plans are cached for each `Pattern` object."""
+    return Pattern(*csr.cached(_csr.transposed))

@@ -1,19 +1,56 @@
 """The public function of attention over a cache."""
 
-from typing import Any
+from typing import Any, Literal, overload
 
-import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from ..._runtime import autocast_inputs
-from ..api import checked_options, with_scores
+from ..._runtime import autocast_inputs, fast_path
+from ..._runtime.checks import is_autocasting
 from ..op import attend, in_public_layout
+from ..options import ScoreKeywords, check_keywords, spelled_out, with_options
 from ..problem import FP8
 from . import checks
-from .backends import torch as portable
+from .backends import torch as torch_backend
 from .op import append_and_attend
 
 
+class CacheKeywords(ScoreKeywords, total=False):
+    """For type checkers."""
+
+    k: Tensor | None
+    v: Tensor | None
+    page_table: Tensor | None
+    cache_rows: Tensor | None
+    k_start: Tensor | None
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_new: Tensor | None
+    max_seqlen_q: int | None
+    rotary: tuple[Tensor, Tensor] | None
+    rotary_interleaved: bool
+    rotary_start: Tensor | None
+
+
+_SCORE_KEYWORDS = tuple(ScoreKeywords.__annotations__)
+
+
+@overload
+def attention_with_cache(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor | int | None,
+    *, return_lse: Literal[False] = False, **options: Unpack[CacheKeywords],
+) -> Tensor: ...  # fmt: skip
+@overload
+def attention_with_cache(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor | int | None,
+    *, return_lse: Literal[True], **options: Unpack[CacheKeywords],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def attention_with_cache(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor | int | None,
+    *, return_lse: bool, **options: Unpack[CacheKeywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
+@fast_path
+@spelled_out(ScoreKeywords)
 def attention_with_cache(
     q: Tensor,
     k_cache: Tensor,
@@ -31,24 +68,12 @@ def attention_with_cache(
     rotary: tuple[Tensor, Tensor] | None = None,
     rotary_interleaved: bool = False,
     rotary_start: Tensor | None = None,
-    causal: bool = False,
-    window: tuple[int | None, int | None] | None = None,
-    sink_tokens: int = 0,
-    chunk: int | None = None,
-    align: str = "bottom_right",
-    mask: Tensor | None = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    bias: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    sink_logits: Tensor | None = None,
-    descale: tuple[Tensor | None, Tensor | None, Tensor | None] | None = None,
     return_lse: bool = False,
-    backend: str | None = None,
-) -> Any:
+    **options: Unpack[ScoreKeywords],
+) -> Tensor | tuple[Tensor, Tensor]:
     """Write `k` and `v` into the caches, in place, and attend over all that they then hold. There is no backward pass.
 
-    The options from `causal` on, and the results, are those of `foveal.attention`.
+    The other options, and the results, are those of `foveal.attention`.
 
     Args:
         q: `(batch, length, heads, dim)`, or `(tokens, heads, dim)` with `cu_seqlens_q`.
@@ -69,20 +94,18 @@ def attention_with_cache(
         rotary_interleaved: Pair the channels as `(2t, 2t + 1)`, rather than as `(t, t + R / 2)`.
         rotary_start: `(sequences,)`: takes the place of `lengths` in those positions.
     """
+    check_keywords("attention_with_cache", options, _SCORE_KEYWORDS)
     checks.check_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
     q, k, v = _autocast(q, k_cache), _autocast(k, k_cache), _autocast(v, k_cache)
-    operands = checks.laid_out(q, k_cache, v_cache, cu_seqlens_q, page_table, cache_rows, k_start)
-    operands = with_scores(operands, mask, bias, alibi_slopes, sink_logits, descale)
-    options = checked_options(
-        operands, causal, window, sink_tokens, chunk, align, scale, softcap, 0.0, max_seqlen_q, False, backend
-    )
-    new = checks.checked_new_tokens(operands, lengths, k, v, cu_seqlens_new, rotary, rotary_start)
+    operands = checks.check_layout(q, k_cache, v_cache, cu_seqlens_q, page_table, cache_rows, k_start)
+    operands, settings = with_options(operands, max_seqlen_q=max_seqlen_q, deterministic=False, **options)
+    new = checks.checked_new_tokens(operands, lengths, k, v, cu_seqlens_new, rotary, rotary_start, rotary_interleaved)
     checks.check_no_gradients((*operands, *new))
     if k is not None:
-        out, lse = append_and_attend(operands, options, new, bool(rotary_interleaved))
+        out, lse = append_and_attend(operands, settings, new)
     else:
         filled = None if new.lengths is None else checks.beside_cache(new.lengths, operands)
-        out, lse = attend(operands._replace(k_lengths=filled), options)
+        out, lse = attend(operands._replace(k_lengths=filled), settings)
     out, lse = in_public_layout(operands, out, lse)
     return (out, lse) if return_lse else out
 
@@ -105,17 +128,14 @@ def append(
     rotary_start: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The first half of `attention_with_cache`, in PyTorch. Returns the rotated queries and the new lengths."""
-    operands = checks.laid_out(q, k_cache, v_cache, cu_seqlens_q, page_table, cache_rows, None)
-    new = checks.checked_new_tokens(operands, lengths, k, v, cu_seqlens_new, rotary, rotary_start)
-    rotated, ends = portable.append(operands, checks.with_room(operands, new), rotary_interleaved, queries_advance)
+    operands = checks.check_layout(q, k_cache, v_cache, cu_seqlens_q, page_table, cache_rows, None)
+    new = checks.checked_new_tokens(operands, lengths, k, v, cu_seqlens_new, rotary, rotary_start, rotary_interleaved)
+    rotated, ends = torch_backend.append(operands, checks.with_room(operands, new), queries_advance)
     return q if rotated is None else rotated.view(q.shape), ends
 
 
 def _autocast(tensor: Any, cache: Tensor) -> Any:
     """A cast would copy the cache, so under autocast it is the cache that sets the dtype."""
-    if not (isinstance(tensor, Tensor) and torch._C._is_any_autocast_enabled()):
+    if not (isinstance(tensor, Tensor) and is_autocasting(tensor)):
         return tensor
-    (cast,) = autocast_inputs(tensor)
-    if cache.dtype == FP8 or cast.dtype == FP8 or not torch.is_autocast_enabled(tensor.device.type):
-        return cast
-    return tensor.to(cache.dtype)
+    return autocast_inputs(tensor)[0] if FP8 in (cache.dtype, tensor.dtype) else tensor.to(cache.dtype)

@@ -5,19 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checks import (
-    FLOATS,
-    INTEGERS,
-    check_count,
-    check_offsets,
-    check_page_table,
-    check_per_sequence,
-    check_shape,
-    check_tensor,
-    checked_qkv,
-)
+from ..._runtime import call_eagerly
+from ..._runtime.checks import FLOATS, INTEGERS, check_shape, check_tensor, checked_count
+from ..checks import check_offsets, check_page_table, check_per_sequence, checked_qkv
 from ..problem import MAX_LENGTH, Operands
-from .records import NewTokens
+from .problem import NewTokens
 
 
 def check_tensors(**named: Any) -> None:
@@ -26,7 +18,7 @@ def check_tensors(**named: Any) -> None:
             raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
 
 
-def laid_out(
+def check_layout(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, cu_seqlens_q: Any, page_table: Any, cache_rows: Any, k_start: Any
 ) -> Operands:
     """The queries and the caches, with all of their layout but the lengths."""
@@ -53,14 +45,14 @@ def laid_out(
 
 
 def checked_new_tokens(
-    operands: Operands, lengths: Any, k: Any, v: Any, offsets: Any, rotary: Any, rotary_start: Any
+    operands: Operands, lengths: Any, k: Any, v: Any, offsets: Any, rotary: Any, rotary_start: Any, interleaved: bool
 ) -> NewTokens:
     if rotary is None and rotary_start is not None:
         raise ValueError("rotary_start needs rotary")
     if k is None and v is None:
         if rotary is not None or offsets is not None:
             raise ValueError(f"{'cu_seqlens_new' if rotary is None else 'rotary'} needs new tokens: pass k and v")
-        return NewTokens(None, None, _checked_lengths(operands, lengths, 0), None, None, None, None)
+        return NewTokens(None, None, _checked_lengths(operands, lengths, 0))
     check_tensors(k=k, v=v)
     if lengths is None:
         raise ValueError("lengths must say where k and v are to be written, got None")
@@ -74,7 +66,7 @@ def checked_new_tokens(
     check_per_sequence(operands, rotary_start=rotary_start)
     cos, sin = (None, None) if rotary is None else _checked_rotary(operands, rotary, rotary_start is None)
     lengths = _checked_lengths(operands, lengths, k.shape[1] if offsets is None else 0)
-    return NewTokens(k, v, lengths, offsets, cos, sin, rotary_start)
+    return NewTokens(k, v, lengths, offsets, cos, sin, rotary_start, bool(interleaved))
 
 
 def _checked_offsets(operands: Operands, k: Tensor, offsets: Any) -> Tensor | None:
@@ -131,39 +123,53 @@ def _checked_lengths(operands: Operands, lengths: Any, new: int) -> Tensor | Non
         check_tensor("lengths", lengths, INTEGERS, lengths.device if lengths.is_cpu else operands.q.device)
         check_shape("lengths", lengths, (operands.sequences,), "(sequences,)")
         return lengths
-    check_count("lengths", lengths, 0)
+    lengths = checked_count("lengths", lengths, 0)
     if lengths + new > operands.key_positions:
-        raise ValueError(_no_room("lengths", lengths, new, operands))
-    return torch.full((operands.sequences,), lengths, dtype=torch.int32, device=operands.q.device)
+        raise ValueError(_no_room("lengths", lengths, new, operands.key_positions))
+    k, shape = operands.k, (operands.sequences,)
+    return call_eagerly(_filled, k, shape, lengths, like=lambda: k.new_empty(shape, dtype=torch.int32))
+
+
+def _filled(like: Tensor, shape: tuple[int, ...], value: int) -> Tensor:
+    return like.new_full(shape, value, dtype=torch.int32)
 
 
 def with_room(operands: Operands, new: NewTokens) -> NewTokens:
-    """The one check that reads values, and so only of lengths on the host. It then moves them to the cache's device."""
+    """Check that lengths on the host leave room for the new tokens, and move them to the cache's device."""
     if not new.lengths.is_cpu:
         return new
-    offsets, count = new.cu_seqlens_new, new.new_k.shape[1]
-    if offsets is None or not offsets.is_cpu:
-        counts = [count if offsets is None else 0] * operands.sequences
-    else:
-        counts = offsets.clamp(0, count).diff().clamp_min(0).tolist()
-    for index, (length, added) in enumerate(zip(new.lengths.tolist(), counts, strict=True)):
-        check_count(f"lengths[{index}]", length, 0)
-        if length + added > operands.key_positions:
-            raise ValueError(_no_room(f"lengths[{index}]", length, added, operands))
+    offsets = new.cu_seqlens_new
+    counted = (offsets, new.new_k.shape[1]) if offsets is None or offsets.is_cpu else (None, 0)
+    call_eagerly(_check_room, new.lengths, *counted, operands.key_positions)
     return new._replace(lengths=beside_cache(new.lengths, operands))
 
 
+def _check_room(lengths: Tensor, offsets: Tensor | None, tokens: int, slots: int) -> None:
+    """This is the one check that reads values."""
+    counts = [tokens] * len(lengths) if offsets is None else offsets.clamp(0, tokens).diff().clamp_min(0).tolist()
+    for index, (length, added) in enumerate(zip(lengths.tolist(), counts, strict=True)):
+        if checked_count(f"lengths[{index}]", length, 0) + added > slots:
+            raise ValueError(_no_room(f"lengths[{index}]", length, added, slots))
+
+
 def beside_cache(lengths: Tensor, operands: Operands) -> Tensor:
+    cache = operands.k
+    if lengths.device == cache.device:
+        return lengths
+    return call_eagerly(_moved, lengths, cache, like=lambda: cache.new_empty(lengths.shape, dtype=lengths.dtype))
+
+
+def _moved(lengths: Tensor, cache: Tensor) -> Tensor:
     """The clone is pageable, so it is read at once, and the caller is free to advance the original."""
-    return lengths if lengths.device == operands.k.device else lengths.clone().to(operands.k.device, non_blocking=True)
+    return lengths.clone(memory_format=torch.contiguous_format).to(cache.device, non_blocking=True)
 
 
-def _no_room(name: str, length: int, new: int, operands: Operands) -> str:
-    return f"the cache is full: {name} is {length}, and {new} tokens are new, but it has {operands.key_positions} slots"
+def _no_room(name: str, length: int, new: int, slots: int) -> str:
+    return f"the cache is full: {name} is {length}, and {new} tokens are new, but it has {slots} slots"
 
 
-def check_no_gradients(tensors: tuple[Tensor | None, ...]) -> None:
+def check_no_gradients(values: tuple[Any, ...]) -> None:
     if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
+        for value in values:
+            if isinstance(value, Tensor) and value.requires_grad:
                 raise ValueError("attention_with_cache has no backward pass: detach the inputs, or use torch.no_grad()")

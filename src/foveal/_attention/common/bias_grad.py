@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ..._runtime import Buffer, Divisible, Plan, cdiv
-from ..problem import Incoming, Operands
+from ..problem import BackwardInputs, Operands
 from . import tiles
 from .bwd_preprocess import load_row_stats, row_stats_offset
 from .mask import Positions, apply_mask, key_bounds
@@ -101,15 +101,15 @@ def bias_grad_kernel(
 
 
 def plan_bias_grad(
-    plan: Plan, operands: Operands, incoming: Incoming, row_stats: RowStats, params: Params, cfg: Config
+    plan: Plan, operands: Operands, inputs: BackwardInputs, row_stats: RowStats, params: Params, cfg: Config
 ) -> Buffer:
     row_bytes = (sum(cfg.head_dim_chunks) + sum(cfg.v_dim_chunks)) * operands.q.dtype.itemsize
     size = 64 if row_bytes <= 512 and operands.q.dtype.itemsize == 2 else 32 if row_bytes <= 1024 else 16
     cfg = replace(cfg, tile_outer=size, tile_inner=size, kv_outer=False)
     batches, heads, rows, columns = operands.bias.shape
     dbias = plan.empty(operands.bias.shape, operands.bias.dtype)
-    inputs = tuple(map(view, (operands.q, operands.k, operands.v, incoming.dout)))
+    views = tuple(map(view, (operands.q, operands.k, operands.v, inputs.dout)))
     grid = (batches * heads * cdiv(rows, size) * cdiv(columns, size),)
     shape = (batches, heads, rows, Divisible(columns))
-    plan.launch(bias_grad_kernel, grid, inputs, row_stats, dbias, shape, params, cfg, num_stages=1, unpipelined=True)
+    plan.launch(bias_grad_kernel, grid, views, row_stats, dbias, shape, params, cfg, num_stages=1, unpipelined=True)
     return dbias

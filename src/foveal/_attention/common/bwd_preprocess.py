@@ -18,7 +18,7 @@ import triton.language as tl
 
 from ..._runtime import Buffer, Divisible, Int64, Plan
 from ..._runtime.pdl import pdl_wait_and_launch, supports_pdl
-from ..problem import Incoming, Operands
+from ..problem import BackwardInputs, Operands
 from . import tiles
 from .params import view
 from .records import Config, Params, RowOutputs, RowStats, Schedule, View
@@ -161,7 +161,7 @@ def bwd_preprocess(
 def plan_bwd_preprocess(
     plan: Plan,
     operands: Operands,
-    incoming: Incoming,
+    inputs: BackwardInputs,
     params: Params,
     cfg: Config,
     accumulates_dq: bool = False,
@@ -177,9 +177,9 @@ def plan_bwd_preprocess(
     row_stats = RowStats(planes, Divisible(batch * heads * rows), Divisible(rows), dq_accum)
     blocks = schedule.total * STATS_PADDING.value // SLICE.value
     dsink_partials = None if operands.sink_logits is None else plan.empty((blocks // heads, heads), torch.float32)
-    stats = (None, None) if incoming.stats is None else (incoming.stats[0], incoming.stats[1])
-    saved = RowOutputs(*map(_row_vector, (incoming.lse, *stats)))
-    tensors = (view(incoming.out), view(incoming.dout), _row_vector(incoming.dlse), saved, row_stats)
+    stats = (None, None) if inputs.stats is None else (inputs.stats[0], inputs.stats[1])
+    saved = RowOutputs(*map(_row_vector, (inputs.lse, *stats)))
+    tensors = (view(inputs.out), view(inputs.dout), _row_vector(inputs.dlse), saved, row_stats)
     pdl = supports_pdl(plan.device)
     plan.launch(
         bwd_preprocess, (blocks,), *tensors, needs_max, dsink_partials, params, schedule, cfg, pdl, launch_pdl=pdl

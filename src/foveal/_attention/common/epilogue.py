@@ -21,6 +21,11 @@ def scale_or_zero(values: tl.tensor, row_scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def keeps_stats(row_outputs: RowOutputs) -> tl.tensor:
+    return row_outputs.row_max.to(tl.int64) != row_outputs.lse.to(tl.int64)
+
+
+@triton.jit
 def store_row_outputs(
     row_outputs: RowOutputs,
     row_values: RowOutputs,
@@ -32,7 +37,7 @@ def store_row_outputs(
     """Store (M,) values for the rows that lie inside the sequence."""
     index, valid = row_index(query, head, seqlen, params), query < seqlen.q_length
     tl.store(row_outputs.lse + index, row_values.lse, valid)
-    if row_outputs.row_max is not None:
+    if keeps_stats(row_outputs):
         tl.store(row_outputs.row_max + index, row_values.row_max, valid)
         tl.store(row_outputs.log_sum + index, row_values.log_sum, valid)
 

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ..._runtime import Buffer, Divisible, Plan, cdiv
+from .epilogue import keeps_stats
 from .records import Params, RowOutputs
 from .seqlen import find_sequence, get_seqlen_info
 
@@ -45,7 +46,7 @@ def fill_padding(
         for head in range(params.heads):
             index = (batch.to(tl.int64) * params.heads + head) * total + rows
             tl.store(row_outputs.lse + index, float("-inf"), padding)
-            if row_outputs.row_max is not None:
+            if keeps_stats(row_outputs):
                 tl.store(row_outputs.row_max + index, 0.0, padding)
                 tl.store(row_outputs.log_sum + index, float("inf"), padding)
 

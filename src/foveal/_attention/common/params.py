@@ -38,7 +38,7 @@ def make_config(
     operands: Operands, options: Options, device: Device, min_chunk: int, precision: str = "ieee"
 ) -> Config:
     """Return a Config with everything but the tile sizes, which are the backend's choice."""
-    dim, v_dim, narrow = operands.q.shape[3], operands.v.shape[3], operands.q.dtype.itemsize < 4
+    dim, v_dim, narrow = int(operands.q.shape[3]), int(operands.v.shape[3]), operands.q.dtype.itemsize < 4
     # If scale * log2(e) exceeded one, a finite row_max could overflow when it is scaled.
     bounded = options.softcap > 0 or abs(options.scale) <= math.log(2)
     fp8 = operands.q.dtype == FP8
@@ -94,7 +94,7 @@ def make_params(operands: Operands, options: Options, backward: bool = False) ->
 def allocate_result(plan: Plan, operands: Operands, keep_stats: bool) -> tuple[Result, RowOutputs]:
     out, lse = plan.empty(operands.out_shape, operands.out_dtype), plan.empty(operands.lse_shape, torch.float32)
     if not keep_stats:
-        return Result(out, lse, None), RowOutputs(lse, None, None)
+        return Result(out, lse, None), RowOutputs(lse, lse.unaligned(), lse.unaligned())
     stats = plan.empty((2, *lse.shape), torch.float32)
     return Result(out, lse, stats), RowOutputs(lse, stats[0].unaligned(), stats[1].unaligned())
 

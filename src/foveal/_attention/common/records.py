@@ -148,7 +148,11 @@ class BlockLists(NamedTuple):
 
 
 class RowOutputs(NamedTuple):
-    """The forward pass's results of shape (B, H, Lq). The last two are kept only for a backward pass."""
+    """The forward pass's results of shape (B, H, Lq).
+
+    The last two are kept only for a backward pass. Otherwise they point at the LSE, and are not written. That is
+    tested at run time, so that inference and training share one compiled kernel.
+    """
 
     lse: Any = None
     row_max: Any = None

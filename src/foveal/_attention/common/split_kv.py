@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._runtime import Plan, next_power_of_2
+from ..._runtime import Plan, maximum, minimum, next_power_of_2
 from ..._runtime.pdl import pdl_wait_and_launch, supports_pdl
 from ..problem import Operands
 from . import tiles
@@ -104,8 +104,8 @@ def allocate_partials(plan: Plan, operands: Operands, cfg: Config, *, splits: in
 def plan_combine(
     plan: Plan, partials: Partials, out: View, row_outputs: RowOutputs, params: Params, schedule: Schedule, cfg: Config
 ) -> None:
-    grid = (schedule.total, min(cfg.tile_outer, params.seqlens.queries * cfg.pack_gqa))
-    max_splits = max(next_power_of_2(partials.splits), 32) if partials.splits > 8 else 8
+    grid = (schedule.total, minimum(cfg.tile_outer, params.seqlens.queries * cfg.pack_gqa))
+    max_splits = next_power_of_2(maximum(partials.splits, 32)) if partials.splits > 8 else 8
     pdl, cfg = supports_pdl(plan.device), replace(cfg, tile_inner=0, page_size=0)
     plan.launch(
         combine_splits, grid, partials, out, row_outputs, params, schedule, cfg, max_splits, pdl, launch_pdl=pdl

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..._runtime import Device, cdiv
+from ..._runtime import Device, cdiv, maximum
 from ..problem import UNBOUNDED, Operands, Options
 from .records import Config, Schedule, SeqlenParams
 from .seqlen import SeqlenInfo, find_sequence, get_seqlen_info, packed_first_block
@@ -113,7 +113,7 @@ def swizzled_schedule(
         )
     if options.right == UNBOUNDED:
         return schedule
-    return schedule._replace(swizzled_heads=max(pairs - cdiv(device.multiprocessors, schedule.tiles), 0))
+    return schedule._replace(swizzled_heads=maximum(pairs - cdiv(device.multiprocessors, schedule.tiles), 0))
 
 
 def dkv_heads_per_block(operands: Operands, device: Device, cfg: Config) -> int:

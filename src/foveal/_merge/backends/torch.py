@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from ..layout import length_axis
+from ..problem import length_axis
 
-Chunks = Tensor | list[Tensor]
+Chunks = Tensor | tuple[Tensor, ...]
 
 
 def forward(outs: Chunks, lses: Chunks, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -30,7 +30,7 @@ def backward(outs: Chunks, lses: Chunks, dout: Tensor, dlse: Tensor | None) -> t
     dweights -= (weights * dweights).sum(0)
     if dlse is not None:
         dweights += dlse
-    return douts, dweights.mul_(weights).masked_fill_(empty, 0)
+    return douts, dweights.mul_(weights).masked_fill_(empty, 0).to(lses[0].dtype)
 
 
 def _working_dtype(*dtypes: torch.dtype) -> torch.dtype:

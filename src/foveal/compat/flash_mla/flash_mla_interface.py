@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._attention.internal import INTEGERS, Seqlens, check_count, check_tensor
+from ..._attention.internal import INTEGERS, Seqlens, check_tensor, checked_count
 from .._arguments import check_tensors, scalar, translating_errors
 from .._flash import NAMES, attend, options_of
 from .._registry import refuse_others
@@ -140,7 +140,7 @@ def _attend(
 
 def _channels(name: str, count: Any, most: int) -> int:
     count = scalar(name, count)
-    check_count(name, count, 1)
+    checked_count(name, count, 1)
     if count > most:
         raise ValueError(f"{name} must be at most {most}, given the tensor's channels, got {count}")
     return count

@@ -97,7 +97,7 @@ def _backward(
     options = _options(cum_seq_q, max_q, is_causal, scale, window_size_left, window_size_right)
     with torch.no_grad():
         problem = internal.normalise(query, key, value, internal.Seqlens(cum_seq_q, cum_seq_k), **options)
-        incoming = internal.Incoming(grad_out, None, out.contiguous(), logsumexp.contiguous(), None)
+        incoming = internal.BackwardInputs(grad_out, None, out.contiguous(), logsumexp.contiguous(), None)
         gradients = internal.backward(*problem, incoming)
     pairs = zip((query, key, value), gradients[:3], strict=True)
     return tuple(_strided_like(tensor, gradient.view(tensor.shape)) for tensor, gradient in pairs)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...._runtime import Buffer, TensorMap
+from ...._runtime import Buffer, TensorMap, gcd, maximum
 from ...common.seqlen import SeqlenInfo, get_extent
 from .pipeline import Pipeline, load_stage
 
@@ -41,11 +41,11 @@ def dense_tma_tensor(tensor: Buffer, *boxes: tuple[int, ...], swizzled: bool = T
 def sequence_tma_tensor(tensor: Buffer, rows: int, chunks: tuple[int, ...]) -> TmaTensor:
     """Map a (batch, length, heads, dim) tensor so that boxes of (rows, chunk) stop at the end of any sequence."""
     batch_stride, row_stride, head_stride, _ = tensor.strides
-    step = math.gcd(batch_stride, row_stride)
+    step = gcd(batch_stride, row_stride)
     shape = (VIRTUAL_ROWS.value + 1, 2**31 - 1, tensor.shape[2], VIRTUAL_ROWS.value, tensor.shape[3])
     strides = (2**64 // VIRTUAL_ROWS.value - row_stride, step, head_stride, row_stride, 1)
     maps = (TensorMap(tensor, shape, strides, (1, 1, 1, rows, width), _swizzle(tensor, width)) for width in chunks)
-    return TmaTensor(tuple(maps), batch_stride // max(step, 1), row_stride // max(step, 1))
+    return TmaTensor(tuple(maps), batch_stride // maximum(step, 1), row_stride // maximum(step, 1))
 
 
 def stage_bytes(tensor: TmaTensor) -> int:

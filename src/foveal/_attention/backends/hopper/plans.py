@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...._runtime import Buffer, Device, Plan
+from ...._runtime import Buffer, Device, Plan, minimum
 from ...._runtime.gluon import REGISTERS
 from ...common.bias_grad import plan_bias_grad
 from ...common.block_lists import plan_block_lists
@@ -11,7 +11,7 @@ from ...common.fill_padding import plan_fill_padding
 from ...common.params import allocate_dk_dv, allocate_result, make_config, make_params
 from ...common.records import Config, Params, RowStats
 from ...common.tile_scheduler import dkv_heads_per_block, swizzled_schedule
-from ...problem import FP8, UNBOUNDED, Gradients, Incoming, Operands, Options, Result
+from ...problem import FP8, UNBOUNDED, BackwardInputs, Gradients, Operands, Options, Result
 from ..gluon.kv_loader import kv_stage_bytes, make_kv_loader
 from ..gluon.scheduler import plan_counters
 from ..gluon.tma import dense_tma_tensor, sequence_tma_tensor, stage_bytes
@@ -40,7 +40,7 @@ def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, 
 
 
 def backward(
-    plan: Plan, operands: Operands, options: Options, incoming: Incoming, bias_grad: bool, tf32: bool
+    plan: Plan, operands: Operands, options: Options, inputs: BackwardInputs, bias_grad: bool, tf32: bool
 ) -> Gradients:
     params = make_params(operands, options, backward=True)
     base = make_config(operands, options, plan.device, min_chunk=64)
@@ -50,7 +50,7 @@ def backward(
     row_stats, dsink = plan_bwd_preprocess(
         plan,
         operands,
-        incoming,
+        inputs,
         params,
         base,
         accumulates_dq=accumulates_dq,
@@ -62,7 +62,7 @@ def backward(
     plan_fill_padding(plan, params, dq)
     plan_fill_padding(plan, params, dk, dv, keys=True)
     for cfg, counter in zip(passes, counters, strict=False):
-        sources = _backward_sources(operands, incoming.dout, row_stats, cfg)
+        sources = _backward_sources(operands, inputs.dout, row_stats, cfg)
         cfg = _fit_backward(cfg, sources, plan.device)
         dq_or_dk = output_tensor(dk if cfg.kv_outer else dq, cfg.head_dim_chunks, cfg.use_tma_store)
         dv_out = output_tensor(dv, cfg.v_dim_chunks, cfg.use_tma_store) if cfg.computes_dv else ()
@@ -70,7 +70,7 @@ def backward(
         _launch(plan, hopper_backward, arguments, operands, options, params, cfg, heads_per_block, counter)
     if accumulates_dq:
         plan_dq_postprocess(plan, operands, row_stats, dq, params, base)
-    dbias = plan_bias_grad(plan, operands, incoming, row_stats, params, base) if bias_grad else None
+    dbias = plan_bias_grad(plan, operands, inputs, row_stats, params, base) if bias_grad else None
     return Gradients(dq, dk, dv, dbias, dsink)
 
 
@@ -88,7 +88,7 @@ def _launch(
     """Launch a persistent kernel, with at most one thread block for each SM."""
     schedule = swizzled_schedule(operands, options, plan.device, cfg, heads_per_block if cfg.kv_outer else 1)
     block_lists = plan_block_lists(plan, operands, params, schedule, cfg)
-    blocks = min(schedule.total, plan.device.multiprocessors)
+    blocks = minimum(schedule.total, plan.device.multiprocessors)
     if counter is None and schedule.total > blocks and _tiles_differ_in_length(operands, options):
         counter = plan_counters(plan)[0]
     plan.launch(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ...._runtime import Device, KernelTooLargeError
+from ...._runtime import Device, KernelTooLargeError, maximum, minimum
 from ...common.bwd_preprocess import STATS_PADDING
 from ...common.records import Config
 from ...common.tile_scheduler import make_schedule
@@ -149,11 +149,11 @@ def _keys_seen(operands: Operands, options: Options) -> int:
     if operands.cu_seqlens_k is None:
         queries, keys = operands.q.shape[1], operands.key_positions
     else:  # The longest sequences hold most of the work.
-        queries = keys = max(
-            operands.key_positions // operands.sequences, min(options.max_queries, operands.key_positions)
+        queries = keys = maximum(
+            operands.key_positions // operands.sequences, minimum(options.max_queries, operands.key_positions)
         )
     if options.right != UNBOUNDED:
-        keys -= min(queries, keys) // 2
+        keys -= minimum(queries, keys) // 2
         if options.left != UNBOUNDED:
-            keys = min(keys, options.left + options.right)
-    return min(keys, options.chunk or keys)
+            keys = minimum(keys, options.left + options.right)
+    return minimum(keys, options.chunk or keys)

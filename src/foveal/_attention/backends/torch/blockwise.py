@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ...problem import Gradients, Incoming, Operands, Options, Result
+from ...problem import BackwardInputs, Gradients, Operands, Options, Result
 from .spans import Span
 from .tiles import Block, blocks_of, broadcast_part
 
@@ -46,18 +46,18 @@ def _before_any_key(block: Block, q: Tensor) -> tuple[Tensor, Tensor]:
     return top, logits.sub_(top).exp_()
 
 
-def backward(operands: Operands, options: Options, span: Span, incoming: Incoming, sums: Gradients) -> None:
+def backward(operands: Operands, options: Options, span: Span, inputs: BackwardInputs, sums: Gradients) -> None:
     """Add the span's share to `sums`."""
     for block in blocks_of(operands, options, span):
         # Rows that saw nothing may hold anything, and zero times NaN is NaN.
-        idle = incoming.lse[block.rows][..., None] == -math.inf
+        idle = inputs.lse[block.rows][..., None] == -math.inf
         if (outside := block.outside()) is not None:
             idle |= outside
-        q, dout, out = (block.load_rows(t).masked_fill(idle, 0) for t in (operands.q, incoming.dout, incoming.out))
-        top, log_total = _normalisers(block, incoming, idle)
+        q, dout, out = (block.load_rows(t).masked_fill(idle, 0) for t in (operands.q, inputs.dout, inputs.out))
+        top, log_total = _normalisers(block, inputs, idle)
         delta = (dout * out).sum(-1, keepdim=True)
-        if incoming.dlse is not None:
-            delta -= incoming.dlse[block.rows][..., None].masked_fill(idle, 0)
+        if inputs.dlse is not None:
+            delta -= inputs.dlse[block.rows][..., None].masked_fill(idle, 0)
         if operands.sink_logits is not None:
             sink_probs = (operands.sink_logits.to(q.dtype)[:, None, None] - top - log_total).exp_()
             sums.sink_logits.sub_((sink_probs * delta).sum((0, 2, 3)))
@@ -86,11 +86,11 @@ def backward(operands: Operands, options: Options, span: Span, incoming: Incomin
         sums.q[block.span.batch, block.queries] = dq.masked_fill_(idle, 0).transpose(1, 2)
 
 
-def _normalisers(block: Block, incoming: Incoming, idle: Tensor) -> tuple[Tensor, Tensor]:
+def _normalisers(block: Block, inputs: BackwardInputs, idle: Tensor) -> tuple[Tensor, Tensor]:
     """What to subtract from a score, one after the other, to have the logarithm of its probability."""
-    if incoming.stats is None:
-        top = incoming.lse[block.rows][..., None]
+    if inputs.stats is None:
+        top = inputs.lse[block.rows][..., None]
         log_total = torch.zeros_like(top)
     else:
-        top, log_total = (stat[block.rows][..., None] for stat in incoming.stats)
+        top, log_total = (stat[block.rows][..., None] for stat in inputs.stats)
     return top.masked_fill(idle, 0), log_total.masked_fill(idle, math.inf)

@@ -4,7 +4,7 @@ The query heads of a group share one tile, so each key is read once. If there ar
 one's keys are split over several thread blocks: see split_kv.py.
 """
 
-from ...._runtime import Plan, cdiv, next_power_of_2
+from ...._runtime import Plan, cdiv, maximum, minimum, next_power_of_2
 from ...common.records import Config
 from ...common.split_kv import Partials, allocate_partials
 from ...problem import Operands, Options
@@ -17,7 +17,7 @@ MAX_SPLITS = 128
 
 
 def tiling_of(operands: Operands, cfg: Config, rows: int) -> Tiling:
-    tiling = TILING._replace(tile_outer=max(next_power_of_2(rows), 16))
+    tiling = TILING._replace(tile_outer=next_power_of_2(maximum(rows, 16)))
     if cfg.max_padded_dim * operands.q.dtype.itemsize > 512:
         return Tiling(min(tiling.tile_outer, 32), 32, 8, 2)
     # Loads of page ids take pipeline stages of their own, ahead of the keys that they locate.
@@ -28,8 +28,9 @@ def plan_splits(plan: Plan, operands: Operands, options: Options, work_tiles: in
     """Choose as many splits as fill the GPU in one wave, and allocate their partials. Return None for one split."""
     keys = operands.key_positions
     if options.left >= 0 and options.right >= 0:
-        keys = min(keys, options.left + options.right + options.sink_tokens + 1)
-    splits = max(min(BLOCKS_PER_SM * plan.device.multiprocessors // work_tiles, cdiv(keys, MIN_SPLIT), MAX_SPLITS), 1)
+        keys = minimum(keys, options.left + options.right + options.sink_tokens + 1)
+    most = minimum(cdiv(keys, MIN_SPLIT), MAX_SPLITS)
+    splits = maximum(minimum(BLOCKS_PER_SM * plan.device.multiprocessors // work_tiles, most), 1)
     blocks = cdiv(keys, cfg.tile_inner)
     splits = cdiv(blocks, cdiv(blocks, splits))  # Drop the splits that rounding would leave empty.
     if splits == 1:

@@ -15,7 +15,7 @@ from ...common.params import allocate_dk_dv, allocate_result, make_config, make_
 from ...common.records import Config
 from ...common.split_kv import plan_combine
 from ...common.tile_scheduler import dkv_heads_per_block, swizzled_schedule
-from ...problem import FP8, Gradients, Incoming, Operands, Options, Result, decoding_rows
+from ...problem import FP8, BackwardInputs, Gradients, Operands, Options, Result, decoding_rows
 from . import decoding, tuning
 from .backward import attention_backward
 from .forward import attention_forward
@@ -52,11 +52,11 @@ def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, 
 
 
 def backward(
-    plan: Plan, operands: Operands, options: Options, incoming: Incoming, bias_grad: bool, tf32: bool
+    plan: Plan, operands: Operands, options: Options, inputs: BackwardInputs, bias_grad: bool, tf32: bool
 ) -> Gradients:
     device, params = plan.device, make_params(operands, options, backward=True)
     base = _config(operands, options, device, tf32)
-    row_stats, dsink = plan_bwd_preprocess(plan, operands, incoming, params, base)
+    row_stats, dsink = plan_bwd_preprocess(plan, operands, inputs, params, base)
     key_tiling = tuning.from_table(tuning.BACKWARD_DKV, operands, base)
     heads_per_block = dkv_heads_per_block(
         operands, device, replace(base, tile_outer=key_tiling.tile_outer, kv_outer=True)
@@ -65,7 +65,7 @@ def backward(
     dk, dv = allocate_dk_dv(plan, operands, heads_per_block)
     plan_fill_padding(plan, params, dq)
     plan_fill_padding(plan, params, dk, dv, keys=True)
-    query_side, key_side = (view(operands.q), view(incoming.dout)), (view(operands.k), view(operands.v))
+    query_side, key_side = (view(operands.q), view(inputs.dout)), (view(operands.k), view(operands.v))
 
     def run_pass(best: Tiling, *, kv_outer: bool, dq_or_dk: Buffer | None = None, dv: Buffer | None = None) -> None:
         def launch(tiling: Tiling) -> None:
@@ -75,7 +75,7 @@ def backward(
             sides = (key_side, query_side) if kv_outer else (query_side, key_side)
             plan.launch(
                 attention_backward, (schedule.total,), *sides, row_stats, dq_or_dk and view(dq_or_dk), dv and view(dv),
-                params, schedule, block_lists, cfg, **_options(tiling, *operands[:3], incoming.dout),
+                params, schedule, block_lists, cfg, **_options(tiling, *operands[:3], inputs.dout),
             )  # fmt: skip
 
         _launch_fitting(plan, launch, best, 16)
@@ -86,7 +86,7 @@ def backward(
     else:  # The accumulators of dK and dV do not fit in the registers together.
         run_pass(key_tiling, kv_outer=True, dq_or_dk=dk)
         run_pass(tuning.from_table(tuning.FORWARD, operands, base), kv_outer=True, dv=dv)
-    dbias = plan_bias_grad(plan, operands, incoming, row_stats, params, base) if bias_grad else None
+    dbias = plan_bias_grad(plan, operands, inputs, row_stats, params, base) if bias_grad else None
     return Gradients(dq, dk, dv, dbias, dsink)
 
 

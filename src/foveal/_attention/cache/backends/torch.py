@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...problem import FP8, MAX_LENGTH, Operands
-from ..records import FP8_MAX, NewTokens
+from ..problem import FP8_MAX, NewTokens
 
 
 class Tokens(NamedTuple):
@@ -17,17 +17,17 @@ class Tokens(NamedTuple):
     real: Tensor
 
 
-def append(operands: Operands, new: NewTokens, interleaved: bool, advance: bool) -> tuple[Tensor | None, Tensor]:
+def append(operands: Operands, new: NewTokens, advance: bool) -> tuple[Tensor | None, Tensor]:
     """Write to the caches, and return the rotated queries, if any, and where each sequence now ends."""
     lengths, count = new.lengths.clamp(-MAX_LENGTH, MAX_LENGTH), new.new_k.shape[1]
     if operands.sequences == 0:
-        return None, lengths
+        return None if new.cos is None else operands.q.new_zeros(operands.q.shape), lengths.int()
     tokens, k, q = _tokens_of(new.new_k, new.cu_seqlens_new), new.new_k.flatten(0, 1), None
     if new.cos is not None:
         start = lengths if new.rotary_start is None else new.rotary_start.clamp(-MAX_LENGTH, MAX_LENGTH)
-        k = _rotated(k, start[tokens.sequence] + tokens.position, new, interleaved)
+        k = _rotated(k, start[tokens.sequence] + tokens.position, new)
         queries = _tokens_of(operands.q, operands.cu_seqlens_q)
-        q = _rotated(operands.q.flatten(0, 1), start[queries.sequence] + queries.position * advance, new, interleaved)
+        q = _rotated(operands.q.flatten(0, 1), start[queries.sequence] + queries.position * advance, new)
         q = _narrowed(q, operands.q.dtype).view(operands.q.shape)
     if k.shape[0] and operands.key_positions and operands.k.shape[0]:
         slots = _slots(operands, tokens, lengths)
@@ -39,7 +39,7 @@ def append(operands: Operands, new: NewTokens, interleaved: bool, advance: bool)
                 values = values / descale[tokens.sequence, :, None]
             _write(cache, *slots, _narrowed(values, cache.dtype))
     added = count if new.cu_seqlens_new is None else new.cu_seqlens_new.clamp(0, count).diff().clamp_min(0)
-    return q, lengths + added
+    return q, (lengths + added).int()
 
 
 def _tokens_of(tensor: Tensor, offsets: Tensor | None) -> Tokens:
@@ -53,14 +53,14 @@ def _tokens_of(tensor: Tensor, offsets: Tensor | None) -> Tokens:
     return Tokens(sequence, position, (position >= 0) & (token < offsets[sequence + 1]))
 
 
-def _rotated(x: Tensor, positions: Tensor, new: NewTokens, interleaved: bool) -> Tensor:
+def _rotated(x: Tensor, positions: Tensor, new: NewTokens) -> Tensor:
     """`x` is `(tokens, heads, dim)`. The result is in fp32 at least."""
     x = x.to(
         torch.float64 if x.dtype == torch.float64 else torch.float32, memory_format=torch.contiguous_format, copy=True
     )
     rows, half = new.cos.shape
     cos, sin = (table[positions.clamp(0, rows - 1), None].to(x.dtype) for table in (new.cos, new.sin))
-    pairs = (slice(0, 2 * half, 2), slice(1, 2 * half, 2)) if interleaved else (slice(half), slice(half, 2 * half))
+    pairs = (slice(0, 2 * half, 2), slice(1, 2 * half, 2)) if new.interleaved else (slice(half), slice(half, 2 * half))
     first, second = (x[..., channels] for channels in pairs)
     first[:], second[:] = first * cos - second * sin, first * sin + second * cos
     return x

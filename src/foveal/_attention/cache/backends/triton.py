@@ -7,17 +7,17 @@ import torch
 import triton
 import triton.language as tl
 
-from ...._runtime import Buffer, Plan, next_power_of_2, planned
+from ...._runtime import Buffer, Plan, maximum, next_power_of_2
 from ...common.params import small_tensor, view
 from ...common.records import Table, Vector, View
 from ...common.seqlen import find_sequence, load_clamped
 from ...problem import FP8, MAX_LENGTH, Operands
-from .. import records
-from ..records import NewTokens
+from .. import problem
+from ..problem import NewTokens
 
 TILE_ELEMENTS = 2048
 MOST_CHANNELS = 256
-FP8_MAX = tl.constexpr(records.FP8_MAX)
+FP8_MAX = tl.constexpr(problem.FP8_MAX)
 LONGEST = tl.constexpr(MAX_LENGTH)
 
 
@@ -197,10 +197,7 @@ def append_to_cache(
         tl.store(ends + index, _length_of(lengths, index) + _new_tokens_of(k, index)[1])
 
 
-@planned
-def append(
-    plan: Plan, operands: Operands, new: NewTokens, interleaved: bool, advance: bool
-) -> tuple[Buffer | None, Buffer]:
+def append(plan: Plan, operands: Operands, new: NewTokens, advance: bool) -> tuple[Buffer | None, Buffer]:
     """Write to the caches, and return the rotated queries, if any, and where each sequence now ends."""
     sequences = operands.sequences
     ends = plan.empty((sequences,), torch.int32)
@@ -216,8 +213,10 @@ def append(
         q = _source(operands.q, operands.cu_seqlens_q, None, True)
         rotated, (positions, half) = plan.empty(operands.q.shape, operands.q.dtype), new.cos.shape
         cos, sin = (Table(table, *table.strides) for table in (new.cos, new.sin))
-        rotary = Rotary(cos, sin, positions, small_tensor(new.rotary_start or new.lengths), int(advance), interleaved)
-    grid = (max(k.tokens, q.tokens if q else 0, sequences) if sequences else 0, 3 if rotary else 2)
+        rotary = Rotary(
+            cos, sin, positions, small_tensor(new.rotary_start or new.lengths), int(advance), new.interleaved
+        )
+    grid = (maximum(maximum(k.tokens, q.tokens if q else 0), sequences) if sequences else 0, 3 if rotary else 2)
     tiles = _tile(operands.k.shape[3], half), _tile(operands.v.shape[3], 0)
     targets = (rotated and view(rotated), cache)
     plan.launch(append_to_cache, grid, q, k, v, *targets, small_tensor(new.lengths), ends, sequences, rotary, *tiles)

@@ -1,13 +1,12 @@
 """Launch plans for the Triton kernels of merging."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ...._runtime import Buffer, Divisible, Int64, Plan, Stride, cdiv, next_power_of_2, planned
-from ...layout import length_axis, lse_shape_of
+from ...._runtime import Buffer, Divisible, Int64, Plan, Stride, cdiv, gcd, next_power_of_2
+from ...problem import length_axis, lse_shape_of
 from . import kernels
 from .kernels import Chunks, Sizes, Tile
 
@@ -20,7 +19,6 @@ WARPS = 4
 TILE_BYTES = 8 << 10
 
 
-@planned
 def forward(plan: Plan, outs: Given, lses: Given, out_dtype: torch.dtype) -> tuple[Buffer, Buffer]:
     out, lse = plan.empty(outs[0].shape, out_dtype), plan.empty(lses[0].shape, lses[0].dtype)
     sizes, tile = _tiling(outs)
@@ -29,7 +27,6 @@ def forward(plan: Plan, outs: Given, lses: Given, out_dtype: torch.dtype) -> tup
     return out, lse
 
 
-@planned
 def backward(plan: Plan, outs: Given, lses: Given, dout: Buffer, dlse: Buffer | None) -> tuple[Buffer, Buffer]:
     sizes, tile = _tiling(outs)
     douts = plan.empty((sizes.chunks, *dout.shape), outs[0].dtype)
@@ -66,7 +63,7 @@ def _vector(outs: Given) -> int:
     if not all(buffer.aligned and buffer.strides[-1] == 1 for buffer in buffers):
         return 1
     strides = [stride for buffer in buffers for stride in buffer.strides[:-1]]
-    return math.gcd(16 // outs[0].dtype.itemsize, outs[0].shape[-1], *strides)
+    return int(gcd(16 // outs[0].dtype.itemsize, outs[0].shape[-1], *strides))
 
 
 def _five_axes(values: tuple[int, ...], missing: int) -> tuple[int, ...]:
@@ -99,7 +96,7 @@ def _chunks(plan: Plan, given: Given, strides_of: Callable[[Buffer], tuple[int, 
     if isinstance(given, Buffer):
         return Chunks(pointers, in_units((given.strides[0], *strides_of(given[0]))))
     strides = [strides_of(buffer) for buffer in buffers]
-    if len(buffers) <= tile.slots and len(set(strides)) == 1:
+    if len(buffers) <= tile.slots and all(others == strides[0] for others in strides):
         return Chunks(_padded(pointers, tile.slots), in_units((0, *strides[0])))
     table = plan.empty((cdiv(len(buffers), MOST_SLOTS), MOST_SLOTS, kernels.TABLE_COLUMNS.value), torch.int64)
     for page, first in enumerate(range(0, len(buffers), MOST_SLOTS)):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...._runtime import Buffer, Divisible, Int64, Plan, Stride, cdiv, next_power_of_2, planned
+from ...._runtime import Buffer, Divisible, Int64, Plan, Stride, cdiv, next_power_of_2
 from . import kernels
 from .kernels import Matrix, Rows
 
@@ -87,7 +87,6 @@ def _partials(plan: Plan, rows: Rows) -> Buffer | None:
     return plan.empty((rows.count, rows.splits), torch.float32) if rows.splits else None
 
 
-@planned
 def forward(
     plan: Plan, x: Buffer, mask: Buffer | None, masked_value: int, pre_scale: float, post_scale: float, causal: bool
 ) -> Buffer:
@@ -110,7 +109,6 @@ def forward(
     return y
 
 
-@planned
 def backward(plan: Plan, grad: Buffer, y: Buffer, scale: float, causal: bool) -> Buffer:
     dx = plan.empty(y.shape, y.dtype)
     tile = tile_for(y.shape[-1], y.dtype, is_backward=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .... import sparse
-from ....sparse._api import _check_values, _checked, _indices_of
+from ....sparse._checks import check_values, checked_tensors, indices_of
 from ....sparse._indices import segment_ids
 from ....sparse._op import softmax_backward
 
@@ -29,9 +29,9 @@ class Entries(NamedTuple):
         return sparse.spmm(self.row_major(values), self.pattern, dense)
 
     def softmax_backward(self, out: Tensor, grad: Tensor) -> Tensor:
-        indices = _indices_of(self.pattern)
-        out, grad = _checked(indices, ("values", "gradient"), out, grad, autocast=False)
-        _check_values(out, self.pattern)
+        indices = indices_of(self.pattern)
+        out, grad = checked_tensors(indices, ("values", "gradient"), out, grad, autocast=False)
+        check_values(out, self.pattern)
         if grad.shape != out.shape:
             raise ValueError(f"gradient must have the shape of values, {tuple(out.shape)}, got {tuple(grad.shape)}")
         return self._as_given(softmax_backward(self.row_major(out), self.row_major(grad), *indices))

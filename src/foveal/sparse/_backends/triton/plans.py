@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...._runtime import Buffer, Divisible, Int64, Plan, cdiv, next_power_of_2, planned
+from ...._runtime import Buffer, Divisible, Int64, Plan, cdiv, next_power_of_2
 from ...._runtime.pdl import supports_pdl
 from . import tuning
 from .kernels import gathered_attention, sddmm, tiled_attention
@@ -44,8 +44,8 @@ def _values(buffer: Buffer) -> Matrices:
 
 def _by_head(buffer: Buffer) -> Matrices:
     """Describe a buffer of shape `(batch, heads, rows, fields)`."""
-    batch, head, row, _ = buffer.strides
-    return Matrices(buffer, Int64(batch), int(row), Int64(head))
+    batch, head = buffer.strides[:2]
+    return Matrices(buffer, Int64(batch), buffer.raw_strides[2], Int64(head))
 
 
 def _output(plan: Plan, rows: Matrices, segments: RowSegments, batch: int, heads: int, dim: int) -> Output:
@@ -102,7 +102,6 @@ def _pdl_options(plan: Plan) -> dict[str, bool]:
     return {"PDL": supports_pdl(plan.device), "launch_pdl": supports_pdl(plan.device)}
 
 
-@planned
 def gathered_sddmm(plan: Plan, a: Buffer, b: Buffer, table: Buffer, nnz: int, cfg: SddmmConfig) -> Buffer:
     batch, _, dim = a.shape
     out, steps = plan.empty((batch, nnz), a.dtype), table.shape[0]
@@ -114,7 +113,6 @@ def gathered_sddmm(plan: Plan, a: Buffer, b: Buffer, table: Buffer, nnz: int, cf
     return out
 
 
-@planned
 def tiled_sddmm(
     plan: Plan, a: Buffer, b: Buffer, tiles: Tiles, entries: TileEntries, nnz: int, tile_stats: TileStats, tile: Tile
 ) -> Buffer:
@@ -127,7 +125,6 @@ def tiled_sddmm(
     return out
 
 
-@planned
 def spmm(plan: Plan, values: Buffer, dense: Buffer, columns: Buffer, segments: RowSegments, height: int) -> Buffer:
     batch, _, width = dense.shape
     out = plan.empty((batch, height, width), dense.dtype)
@@ -146,7 +143,6 @@ def _row_stats(plan: Plan, segments: RowSegments, batch: int, height: int, field
     return _output(plan, _by_head(plan.empty((batch, 1, height, fields), torch.float32)), segments, batch, 1, fields)
 
 
-@planned
 def softmax(plan: Plan, x: Buffer, segments: RowSegments, height: int) -> Buffer:
     batch, nnz = x.shape
     out, cfg, stats = plan.empty(x.shape, x.dtype), tuning.softmax_config(nnz, height), None
@@ -160,7 +156,6 @@ def softmax(plan: Plan, x: Buffer, segments: RowSegments, height: int) -> Buffer
     return out
 
 
-@planned
 def softmax_backward(plan: Plan, y: Buffer, grad: Buffer, segments: RowSegments, height: int) -> Buffer:
     batch, nnz = y.shape
     out, cfg, deltas = plan.empty(y.shape, y.dtype), tuning.softmax_config(nnz, height), None
@@ -201,7 +196,6 @@ class _Attention:
         return tuning.row_config(max(self.dim, self.v_dim), self.operands[0].dtype)
 
 
-@planned
 def gathered_forward(
     plan: Plan, q: Buffer, k: Buffer, v: Buffer, columns: Buffer, segments: RowSegments, scale: float
 ) -> Any:
@@ -227,7 +221,6 @@ def gathered_forward(
     return out, stats
 
 
-@planned
 def gathered_backward(
     plan: Plan, q: Buffer, k: Buffer, v: Buffer, out: Buffer, stats: Buffer, dout: Buffer,
     columns: Buffer, by_row: RowSegments, rows: Buffer, by_column: RowSegments, scale: float,
@@ -248,7 +241,6 @@ def gathered_backward(
     return gradients
 
 
-@planned
 def tiled_forward(
     plan: Plan, q: Buffer, k: Buffer, v: Buffer, tiles: Tiles, masks: Buffer, scale: float, tile: Tile
 ) -> Any:
@@ -261,7 +253,6 @@ def tiled_forward(
     return out, stats
 
 
-@planned
 def tiled_backward(
     plan: Plan, q: Buffer, k: Buffer, v: Buffer, out: Buffer, stats: Buffer, dout: Buffer,
     by_row: tuple[Tiles, Buffer], by_column: tuple[Tiles, Buffer], scale: float, tile: Tile,

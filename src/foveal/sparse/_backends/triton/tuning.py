@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ...._runtime import Device, cdiv, next_power_of_2
+from ...._runtime import Device, cdiv, maximum, minimum, next_power_of_2
 from ..._csr import CsrIndices
 from .schedules import TileStats
 
@@ -85,7 +85,7 @@ def is_sliced(dim: int, dtype: torch.dtype, device: Device) -> bool:
 
 def splits_per_block(blocks: int, tile_stats: TileStats, device: Device) -> int:
     """Return how many programs should share each row block's tiles, so that the grid fills the device."""
-    return max(min(WAVES * device.multiprocessors // blocks, tile_stats.max_tiles_per_block // 4), 1)
+    return maximum(minimum(WAVES * device.multiprocessors // blocks, tile_stats.max_tiles_per_block // 4), 1)
 
 
 def attention_tile(dtype: torch.dtype, tf32: bool, device: Device, backward: bool) -> Tile:

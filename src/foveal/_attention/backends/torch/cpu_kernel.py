@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor
 
-from ...problem import FP8, UNBOUNDED, Gradients, Incoming, Operands, Options, Result
+from ...problem import FP8, UNBOUNDED, BackwardInputs, Call, Gradients, Operands, Options, Result
 from .spans import Span, size
 
 _forward = torch._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+# A span accounts for the sequences' layout.
+_FEATURES = {"cu_seqlens_q", "cu_seqlens_k", "q_lengths", "k_lengths", "k_start", "right", "top_left", "deterministic"}
 
 # The backward kernel has only the LSE to normalise by, and every probability inherits its rounding error.
 # That is as large as the rounding of one score, which is harmless in the range that models reach.
@@ -28,14 +31,14 @@ def forward(operands: Operands, options: Options, span: Span, keep_stats: bool) 
     return Result(out.transpose(1, 2).contiguous(), lse, stats)
 
 
-def backward(operands: Operands, options: Options, span: Span, incoming: Incoming) -> Gradients | None:
+def backward(operands: Operands, options: Options, span: Span, inputs: BackwardInputs) -> Gradients | None:
     causal = _causal_flag(operands, options, span)
-    if causal is None or incoming.dlse is not None:
+    if causal is None or inputs.dlse is not None:
         return None
-    lse = incoming.lse[span.batch, :, span.queries]
+    lse = inputs.lse[span.batch, :, span.queries]
     if not lse.abs().max() <= _LARGEST_LSE:
         return None
-    dout, out = (_heads_first(t, span.batch, span.queries).to(operands.q.dtype) for t in (incoming.dout, incoming.out))
+    dout, out = (_heads_first(t, span.batch, span.queries).to(operands.q.dtype) for t in (inputs.dout, inputs.out))
     gradients = _backward(dout, *_qkv(operands, span), out, lse, 0.0, causal, scale=options.scale)
     dq, dk, dv = (gradient.transpose(1, 2).contiguous() for gradient in gradients)
     return Gradients(dq, dk, dv, None, None)
@@ -46,11 +49,8 @@ def _causal_flag(operands: Operands, options: Options, span: Span) -> bool | Non
     q, k, v = operands[:3]
     if not q.is_cpu or k.dtype == FP8 or q.shape[3] != v.shape[3] or span.bounds or not size(span.keys):
         return None
-    extras = operands.bias, operands.sink_logits, operands.mask, operands.alibi_slopes, operands.dropout_keys
-    if any(t is not None for t in (*extras, operands.page_table, operands.cache_rows)):
-        return None
-    # The kernel masks before it scales.
-    if options.left != UNBOUNDED or options.chunk or options.softcap or options.scale < torch.finfo(torch.float32).tiny:
+    # The kernel masks before it scales, so the scale must be positive.
+    if Call(operands, options).features - _FEATURES or options.scale < torch.finfo(torch.float32).tiny:
         return None
     first_diagonal = 0 if options.top_left else size(span.keys) - size(span.queries)
     if options.right == UNBOUNDED or first_diagonal + options.right >= size(span.keys) - 1:

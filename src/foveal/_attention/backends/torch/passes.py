@@ -1,0 +1,47 @@
+"""Both passes, span by span: in PyTorch's CPU kernel where that computes the same thing, and otherwise in tiles."""
+
+import math
+
+import torch
+
+from ...problem import BackwardInputs, Gradients, Operands, Options, Result
+from . import blockwise, cpu_kernel
+from .spans import spans_of
+
+
+def forward(operands: Operands, options: Options, keep_stats: bool) -> Result:
+    spans = spans_of(operands)
+    whole = len(spans) == 1 and spans[0].covers(operands)
+    if whole and (result := cpu_kernel.forward(operands, options, spans[0], keep_stats)):
+        return result
+
+    lse = operands.q.new_full(operands.lse_shape, -math.inf, dtype=operands.lse_dtype)
+    out = operands.q.new_zeros(operands.out_shape, dtype=operands.out_dtype)
+    stats = lse.new_zeros((2, *lse.shape)) if keep_stats else None
+    with torch.autocast(out.device.type, enabled=False):
+        for span in spans:
+            if not whole and (part := cpu_kernel.forward(operands, options, span, keep_stats)):
+                out[span.batch, span.queries], lse[span.batch, :, span.queries] = part.out, part.lse
+                if stats is not None:
+                    stats[:, span.batch, :, span.queries] = part.stats
+            else:
+                blockwise.forward(operands, options, span, Result(out, lse, stats))
+    return Result(out, lse, stats)
+
+
+def backward(operands: Operands, options: Options, inputs: BackwardInputs, bias_grad: bool) -> Gradients:
+    spans = spans_of(operands)
+    whole = len(spans) == 1 and spans[0].covers(operands)
+    if whole and (gradients := cpu_kernel.backward(operands, options, spans[0], inputs)):
+        return gradients
+
+    wanted = (operands.q, operands.k, operands.v, operands.bias if bias_grad else None, operands.sink_logits)
+    sums = Gradients._make(None if t is None else t.new_zeros(t.shape, dtype=operands.lse_dtype) for t in wanted)
+    with torch.autocast(operands.q.device.type, enabled=False):
+        for span in spans:
+            if not whole and (part := cpu_kernel.backward(operands, options, span, inputs)):
+                sums.q[span.batch, span.queries] = part.q
+                sums.k[span.batch, span.keys], sums.v[span.batch, span.keys] = part.k, part.v
+            else:
+                blockwise.backward(operands, options, span, inputs, sums)
+    return Gradients._make(None if t is None else total.to(t.dtype) for total, t in zip(sums, wanted, strict=True))

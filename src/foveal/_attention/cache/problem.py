@@ -1,0 +1,40 @@
+"""What is appended to a cache, normalised. The cache itself, and the queries, are in `Operands`."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._runtime import features_of
+from ..problem import FP8, UNBOUNDED, Operands, Options
+
+FP8_MAX = torch.finfo(FP8).max
+
+
+class NewTokens(NamedTuple):
+    """Tensors, or the buffers that stand for them in a plan, in the order of the operator's arguments."""
+
+    new_k: Any  # (B, Lnew, Hk, D); packed, the batch axis is one
+    new_v: Any
+    lengths: Any  # (sequences,): the slot of each sequence's first new token
+    cu_seqlens_new: Any = None
+    cos: Any = None  # (positions, rotated channels / 2)
+    sin: Any = None
+    rotary_start: Any = None  # (sequences,), or None for `lengths`
+    interleaved: bool = False
+
+
+class Append(NamedTuple):
+    """What a backend is asked whether it can run."""
+
+    operands: Operands
+    options: Options
+    new: NewTokens
+
+    @property
+    def features(self) -> frozenset[str]:
+        return features_of(self.new)
+
+
+def queries_advance(options: Options) -> bool:
+    """Whether each query is rotated one position further than the last. Otherwise all take the first's."""
+    return options.left != UNBOUNDED or options.right != UNBOUNDED or options.chunk != 0

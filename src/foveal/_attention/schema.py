@@ -1,0 +1,44 @@
+"""The flat arguments of attention's operators, and the way between them and the records.
+
+Exported programs store these arguments by position. So an operator takes the fields that the records had in the first
+release, then arguments of its own, and last, with defaults, the fields that have been added since.
+"""
+
+from typing import Any
+
+from .problem import Operands, Options
+
+# Append a new field of `Operands` or `Options` here, and to the end of its record.
+ADDED: tuple[str, ...] = ()
+
+_OPERANDS = len([name for name in Operands._fields if name not in ADDED])
+_OPTIONS = len([name for name in Options._fields if name not in ADDED])
+_TYPES = {int: "SymInt", float: "float", bool: "bool", str: "str"}
+_ADDED_OPERANDS = [ADDED.index(name) - len(ADDED) for name in Operands._fields[_OPERANDS:]]
+_ADDED_OPTIONS = [ADDED.index(name) - len(ADDED) for name in Options._fields[_OPTIONS:]]
+
+
+def arguments(own: str) -> str:
+    """The part of a schema before its arrow."""
+    first = [_declaration(name) for name in (*Operands._fields[:_OPERANDS], *Options._fields[:_OPTIONS])]
+    defaults = Operands._field_defaults | Options._field_defaults
+    return f"({', '.join([*first, own, *(f'{_declaration(name)}={defaults[name]!r}' for name in ADDED)])})"
+
+
+def _declaration(name: str) -> str:
+    if name in Options._fields:
+        return f"{_TYPES[Options.__annotations__[name]]} {name}"
+    return f"Tensor? {name}" if name in Operands._field_defaults else f"Tensor {name}"
+
+
+def flattened(operands: Operands, options: Options, *own: Any) -> tuple[Any, ...]:
+    added = [getattr(operands if name in Operands._fields else options, name) for name in ADDED]
+    return *operands[:_OPERANDS], *options[:_OPTIONS], *own, *added
+
+
+def unflattened(args: tuple[Any, ...]) -> tuple[Operands, Options, tuple[Any, ...]]:
+    """The records, and the operator's own arguments."""
+    own = _OPERANDS + _OPTIONS
+    operands = Operands(*args[:_OPERANDS], *[args[index] for index in _ADDED_OPERANDS])
+    options = Options(*args[_OPERANDS:own], *[args[index] for index in _ADDED_OPTIONS])
+    return operands, options, args[own : len(args) - len(ADDED)]

@@ -1,0 +1,62 @@
+"""Check the arguments of merging."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._runtime.checks import FLOATS
+from .problem import lse_shape_of
+
+
+def checked_arguments(outs: Any, lses: Any, out_dtype: Any) -> tuple[Any, ...]:
+    """Return the operator's arguments."""
+    out_tensors, lse_tensors = _checked_chunks("outs", outs), _checked_chunks("lses", lses)
+    if _count(outs) != _count(lses):
+        raise ValueError(f"outs and lses must hold as many chunks, got {_count(outs)} and {_count(lses)}")
+    out, lse = out_tensors[0], lse_tensors[0]
+    outs_stacked, lses_stacked = isinstance(outs, Tensor), isinstance(lses, Tensor)
+    out_shape, lse_shape = tuple(out.shape[outs_stacked:]), tuple(lse.shape[lses_stacked:])
+    if not 3 <= len(out_shape) <= 5:
+        raise ValueError(
+            "outs[0] must have shape (tokens, heads, dim), (batch, length, heads, dim) "
+            f"or (batch, length, groups, heads, dim), got {out_shape}"
+        )
+    if lse_shape != lse_shape_of(out_shape):
+        raise ValueError(
+            f"lses[0] must have shape {lse_shape_of(out_shape)}, since outs[0] has {out_shape}, got {lse_shape}"
+        )
+    if lse.device != out.device:
+        raise ValueError(f"lses[0] must be on the device of outs[0], {out.device}, but is on {lse.device}")
+    if out_dtype is not None and out_dtype not in FLOATS:
+        raise TypeError(f"out_dtype must be fp16, bf16, fp32, fp64 or None, got {out_dtype!r}")
+    return out_tensors, lse_tensors, outs_stacked, lses_stacked, out.dtype if out_dtype is None else out_dtype
+
+
+def _count(chunks: Any) -> int:
+    return chunks.shape[0] if isinstance(chunks, Tensor) else len(chunks)
+
+
+def _checked_chunks(name: str, chunks: Any) -> list[Tensor]:
+    """The tensors that hold the chunks: one if they are stacked."""
+    if not isinstance(chunks, (Tensor, list, tuple, Sequence)):
+        raise TypeError(f"{name} must be a tensor or a sequence of tensors, got {type(chunks).__name__}")
+    if (isinstance(chunks, Tensor) and chunks.ndim == 0) or _count(chunks) == 0:
+        raise ValueError(f"{name} must hold at least one chunk")
+    tensors = [chunks] if isinstance(chunks, Tensor) else list(chunks)
+    for index, chunk in enumerate(tensors):
+        if not isinstance(chunk, Tensor):
+            raise TypeError(f"{name}[{index}] must be a tensor, got {type(chunk).__name__}")
+    shape, dtype, device = tensors[0].shape, tensors[0].dtype, tensors[0].device
+    if dtype not in FLOATS:
+        raise TypeError(f"{name}[0] must be fp16, bf16, fp32 or fp64, got {dtype}")
+    for index, chunk in enumerate(tensors[1:], 1):
+        if chunk.shape != shape:
+            raise ValueError(
+                f"{name}[{index}] must have the shape of {name}[0], {tuple(shape)}, got {tuple(chunk.shape)}"
+            )
+        if chunk.dtype != dtype:
+            raise TypeError(f"{name}[{index}] must have the dtype of {name}[0], {dtype}, got {chunk.dtype}")
+        if chunk.device != device:
+            raise ValueError(f"{name}[{index}] must be on the device of {name}[0], {device}, but is on {chunk.device}")
+    return tensors

@@ -1,0 +1,165 @@
+"""Recognise a call by its structure: all that its arguments hold but sizes, strides, integers and addresses."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .checks import is_autocasting
+from .codegen import Namespace, tuple_of
+from .placeholder import Placeholder
+from .plan import Plan
+from .sizes import Size, SizeTrace
+from .torch_internals import is_deterministic, matmul_precision, tensor_guard
+from .trees import rebuilt
+
+MISS = object()
+_CONSTANTS = frozenset({type(None), bool, float, str, torch.dtype})
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+class ComparedByIdentity:
+    """An immutable argument whose plans hold for that object alone, and are dropped with it."""
+
+
+class UncacheableError(Exception):
+    """An argument is of a type that cannot be recognised again, or is itself part of a trace."""
+
+
+def structure_key(value: Any) -> Hashable:
+    """Calls of one structure have one key."""
+    kind = type(value)
+    if kind in _CONSTANTS:
+        return value
+    if kind is int:
+        return int
+    if isinstance(value, Tensor) and kind is not Placeholder:
+        return value.dtype, value.ndim
+    if isinstance(value, ComparedByIdentity):
+        return id(value)
+    return (kind, *map(structure_key, _children(value)))
+
+
+def inputs_of(value: Any) -> list[Any]:
+    """The tensors, and the objects that are compared by identity."""
+    if isinstance(value, (Tensor, ComparedByIdentity)):
+        return [value]
+    return (
+        [] if type(value) is int or type(value) in _CONSTANTS else [x for c in _children(value) for x in inputs_of(c)]
+    )
+
+
+def _children(value: Any) -> Any:
+    if type(value) in (tuple, list) or hasattr(value, "_make"):
+        return value
+    if dataclasses.is_dataclass(type(value)):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    raise UncacheableError
+
+
+def matcher_of(args: Args, kwargs: Kwargs, bindings: dict[Any, Any], unbound: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `replay(args, kwargs)`, which gives MISS for a call of another structure.
+
+    Otherwise it looks up the call's sizes in `bindings` and runs what it finds, or else returns
+    `unbound(sizes, inputs, args, kwargs)`. The sizes are in the order in which `traced_arguments` reads them.
+    """
+    names = Namespace()
+    name, miss = names.name, names.name(MISS, "miss")
+    lines = [f"if len(args) != {len(args)} or len(kwargs) != {len(kwargs)}: return {miss}"]
+    guards, sizes, inputs = _mode_guards(names, inputs_of((args, *kwargs.values()))), [], []
+
+    def visit_all(variable: str, values: Any, source: str) -> None:
+        variables = [f"{variable}_{i}" for i in range(len(values))]
+        lines.append(f"{tuple_of(variables)} = {source}")
+        for child, value in zip(variables, values, strict=True):
+            visit(child, value)
+
+    def visit(variable: str, value: Any) -> None:
+        kind = name(type(value), type(value).__name__)
+        if isinstance(value, Tensor):
+            guards.append(f"{name(tensor_guard(value), 'guard')}({variable})")
+            sizes.extend([f"{variable}.shape", f"{variable}.stride()", f"{variable}.data_ptr() & 15"])
+            inputs.append(variable)
+        elif isinstance(value, ComparedByIdentity):
+            lines.append(f"if {variable} is not {name(weakref.ref(value))}() or {variable} is None: return {miss}")
+            inputs.append(variable)
+        elif type(value) is int:
+            lines.append(f"if type({variable}) is not int: return {miss}")
+            sizes.append(variable)
+        elif type(value) in (float, str):
+            lines.append(f"if type({variable}) is not {kind} or {variable} != {name(value)}: return {miss}")
+        elif type(value) in _CONSTANTS:
+            lines.append(f"if {variable} is not {name(value)}: return {miss}")
+        elif isinstance(value, (tuple, list)):
+            lines.append(f"if type({variable}) is not {kind} or len({variable}) != {len(value)}: return {miss}")
+            visit_all(variable, value, variable)
+        else:
+            lines.append(f"if type({variable}) is not {kind}: return {miss}")
+            visit_all(variable, _children(value), tuple_of(f"{variable}.{f.name}" for f in dataclasses.fields(value)))
+
+    visit_all("k", kwargs.values(), tuple_of(f"kwargs.get({keyword!r}, {miss})" for keyword in kwargs))
+    visit_all("a", args, "args")
+    lines += [
+        f"if not ({' and '.join(guards)}): return {miss}",
+        f"sizes = {tuple_of(sizes)}",
+        f"binding = {name(bindings.get, 'find')}(sizes)",
+        f"if binding is None: return {name(unbound, 'unbound')}(sizes, {tuple_of(inputs)}, args, kwargs)",
+        f"return binding[0](binding, {', '.join(inputs)})",
+    ]
+    return names.function("replay", ["args", "kwargs"], lines)
+
+
+def _mode_guards(names: Namespace, inputs: list[Any]) -> list[str]:
+    """The global settings that host code may read, but for those that a tensor's guard covers."""
+    tensors = [tensor for tensor in inputs if isinstance(tensor, Tensor)]
+    settings: list[tuple[Any, ...]] = [(torch.is_grad_enabled,), (is_deterministic,)]
+    if any(tensor.dtype == torch.float32 and tensor.ndim > 1 for tensor in tensors):
+        settings.append((matmul_precision,))
+    if is_autocasting(tensors[0]):
+        settings.append((torch.get_autocast_dtype, tensors[0].device.type))
+    return [
+        f"{names.name(read)}({', '.join(map(repr, args))}) == {names.name(read(*args))}" for read, *args in settings
+    ]
+
+
+def traced_arguments(plan: Plan, trace: SizeTrace, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs, list[Any]]:
+    """The arguments with placeholders for tensors and symbolic sizes for integers, and the inputs among them."""
+    targets: list[str] = []
+    inputs: list[Any] = []
+
+    def symbolic(value: Any, variable: str) -> Any:
+        if isinstance(value, int):
+            return Size(trace, variable, value)
+        return tuple(symbolic(size, f"{variable}_{axis}") for axis, size in enumerate(value))
+
+    def read(value: Any) -> Any:
+        size = symbolic(value, f"x{len(targets)}")
+        targets.append(size.name if type(size) is Size else tuple_of(part.name for part in size))
+        return size
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            buffer = plan.input(read(value.shape), read(value.stride()), value.dtype, read(value.data_ptr() & 15))
+            inputs.append(Placeholder(plan, buffer, value.device, value.requires_grad))
+            return inputs[-1]
+        if isinstance(value, ComparedByIdentity):
+            inputs.append(value)
+        elif type(value) is int:
+            return read(value)
+        elif isinstance(value, (tuple, list)):
+            return rebuilt(value, map(visit, value))
+        elif type(value) not in _CONSTANTS:
+            return dataclasses.replace(
+                value, **{f.name: visit(getattr(value, f.name)) for f in dataclasses.fields(value)}
+            )
+        return value
+
+    kwargs = {keyword: visit(value) for keyword, value in kwargs.items()}
+    args = visit(args)
+    trace.lines.append(f"{tuple_of(targets)} = sizes")
+    return args, kwargs, inputs

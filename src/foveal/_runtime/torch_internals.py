@@ -1,0 +1,74 @@
+"""Every private PyTorch name that foveal uses. Most have a public form that costs a microsecond more."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_C: Any = torch._C
+
+is_deterministic = _C._get_deterministic_algorithms
+has_storage = _C._has_storage
+matmul_precision = functools.partial(_C._get_fp32_precision_getter, "cuda", "matmul")
+
+
+def tf32_allowed() -> bool:
+    return matmul_precision() == "tf32"
+
+
+def in_forward_mode() -> bool:
+    """Whether any tensor may have a tangent."""
+    return forward_ad._current_level >= 0
+
+
+def is_intercepted() -> bool:
+    """Whether something wants to see each operator: a dispatch mode, a functorch transform or the JIT tracer."""
+    return bool(_C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active() or _C._is_tracing())
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's values are simply those in its memory, so that a kernel may be given its address."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        return False
+    return has_storage(tensor) and not (
+        tensor.is_meta or tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor()
+    )
+
+
+def tensor_guard(tensor: Tensor) -> Callable[[Any], bool]:
+    """Dynamo's test for a tensor like this one, of any sizes and strides.
+
+    It compares the type, dtype, device, rank, `requires_grad` and dispatch keys. The keys include those of the modes
+    in force, so it also tells whether autocast is on, and all that `is_plain` and `is_intercepted` do.
+    """
+    unknown = [[None] * tensor.ndim]
+    return _C._dynamo.guards.TensorGuards(tensor, dynamic_dims_sizes=unknown, dynamic_dims_strides=unknown).check
+
+
+class CudaFunctions(NamedTuple):
+    empty_strided: Callable[..., Tensor]  # Inductor's, on the current device; it ignores deterministic mode
+    current_device: Callable[[], int]
+    current_stream: Callable[[int], int]
+
+
+def cuda_functions() -> CudaFunctions:
+    """A CPU build of PyTorch lacks these."""
+    return CudaFunctions(_C._dynamo.guards._empty_strided_cuda, _C._cuda_getDevice, _C._cuda_getCurrentRawStream)
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, less its search for functorch's transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def redispatch_below_autograd(op: Any, keys: Any, args: tuple[Any, ...]) -> Any:
+    with _C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & _C._after_autograd_keyset, *args)
+
+
+def meta_subclass(cls: type) -> Any:
+    """An instance of a subclass of `Tensor` that has no memory."""
+    return Tensor._make_subclass(cls, torch.empty(0, device="meta"))

@@ -1,0 +1,127 @@
+"""One plan serves a class of sizes, and launches just what a plan made for those very sizes would.
+
+The kernels' plans are replayed on a simulated GPU, in a process of their own, where Triton's interpreter is off.
+"""
+
+import os
+import random
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+import foveal
+from foveal._runtime import call_cache
+
+pytest.importorskip("triton")
+
+from tests.compile.cards import CARDS
+from tests.support.simulated_gpu import simulated
+
+HEADS, KV_HEADS, DIM, STEPS = 8, 2, 64, 60
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def integers(*shape):
+    return empty(*shape, dtype=torch.int32)
+
+
+def qkv(q_rows, k_rows):
+    return empty(*q_rows, HEADS, DIM), empty(*k_rows, KV_HEADS, DIM), empty(*k_rows, KV_HEADS, DIM)
+
+
+def trained(*inputs, **options):
+    out = foveal.attention(*(tensor.requires_grad_() for tensor in inputs), **options)
+    torch.autograd.grad(out, inputs, torch.empty_like(out))
+
+
+def dense(size):
+    batch = size(2, 9)
+    trained(*qkv((batch, size(100, 3000)), (batch, size(100, 3000))), causal=True, window=(size(1, 3000), None))
+
+
+def packed(size):
+    tokens = size(1000, 20_000)
+    layout = foveal.Packed(integers(size(3, 30)), max_seqlen_q=size(500, 1000))
+    trained(*qkv((tokens,), (tokens,)), causal=True, sequences=layout)
+
+
+def paged(size):
+    sequences = size(2, 40)
+    layout = foveal.Paged(
+        integers(sequences, size(2, 500)),
+        integers(sequences),
+        cu_seqlens_q=integers(sequences + 1),
+        max_seqlen_q=size(100, 900),
+    )
+    foveal.attention(*qkv((size(900, 3000),), (512, 16)), causal=True, sequences=layout)
+
+
+def growing_cache(size):
+    foveal.attention(*qkv((2, 1), (2, size(200, 30_000))), causal=True)
+
+
+def appending(size):
+    batch, slots = size(2, 64), size(200, 4000)
+    (q, k, v), caches = qkv((batch, 1), (batch, 1)), qkv((0,), (batch, slots))[1:]
+    foveal.attention_with_cache(q, *caches, integers(batch), k=k, v=v, rotary=(empty(slots, 16),) * 2)
+
+
+def merged(size):
+    tokens = size(100, 5000)
+    foveal.merge([empty(tokens, HEADS, DIM)] * 2, [empty(HEADS, tokens, dtype=torch.float32)] * 2)
+
+
+def check_size_classes(card, call):
+    def step(seed):
+        launches.clear()
+        call(random.Random(seed).randrange)
+        return list(launches)
+
+    with simulated(card) as launches:
+        with mock.patch.object(call_cache, "replay_of", wraps=call_cache.replay_of) as traces:
+            replayed = [step(seed) for seed in range(STEPS)]
+        print(f"{call.__name__} on {card.name}: {traces.call_count} plans")
+        assert traces.call_count <= STEPS // 2
+        for seed in range(0, STEPS, 3):
+            call_cache.clear_caches()
+            assert step(seed) == replayed[seed] != []
+
+
+def check_kernels_of_training(card, backend):
+    """A forward pass that trains compiles the backward pass beside it, and serves inference too."""
+    inputs, options = qkv((4096,), (4096,)), {"sequences": foveal.Packed(integers(3)), "backend": backend}
+    with simulated(card), mock.patch.object(call_cache.Plan, "compile", _compile_with_the_backward_pass):
+        from foveal._runtime.compiler import compilations
+
+        out = foveal.attention(*(tensor.requires_grad_() for tensor in inputs), **options)
+        compiled = compilations()
+        torch.autograd.grad(out, inputs, torch.empty_like(out))
+        foveal.attention(*(tensor.detach() for tensor in inputs), **options)
+        assert compilations() == compiled
+
+
+def _compile_with_the_backward_pass(plan, launches=None, compile=call_cache.Plan.compile):
+    """The simulated compiler takes no time, so it never asks for something to do meanwhile."""
+    if plan.precompile:
+        plan.precompile()
+    return compile(plan, launches)
+
+
+def test_plans_serve_classes_of_sizes():
+    command, env = [sys.executable, "-m", __name__], {**os.environ, "TRITON_INTERPRET": "0"}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, cwd=__file__.rsplit("tests", 1)[0])
+    assert done.returncode == 0, done.stdout + done.stderr[-5000:]
+
+
+if __name__ == "__main__":
+    for card in (CARDS[90], CARDS[80]):
+        for call in (dense, packed, paged, growing_cache, appending, merged):
+            check_size_classes(card, call)
+    for backend in ("hopper", "triton"):
+        check_kernels_of_training(CARDS[90], backend)
