@@ -1,6 +1,7 @@
 """What can be known of the Hopper backend's plans without compiling them."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -49,3 +50,21 @@ def test_many_short_sequences_do_not_pad_a_dq_accumulator(sequences, accumulates
     tokens, layout = meta(16384, 8, 128), foveal.Packed(integers(sequences + 1), max_seqlen_q=8192)
     plan = dict(plans_of("hopper", CARDS[90], tokens, tokens, tokens, sequences=layout))["backward"]
     assert any(launch.kernel.__name__ == "dq_postprocess" for launch in plan.launches) == accumulates_dq
+
+
+def scratch_bytes(plan, *inputs):
+    """What a plan allocates, beyond results as large as these inputs."""
+    allocated = sum(math.prod(buffer.shape) * buffer.dtype.itemsize for buffer in plan.allocations.values())
+    return allocated - sum(tensor.nbytes for tensor in inputs)
+
+
+def test_a_broadcast_mask_takes_linear_memory():
+    q, mask = meta(1, 1 << 20, 8, 64), meta(1, 8, 1, 1 << 20, dtype=torch.bool)
+    plans = dict(plans_of("hopper", CARDS[90], q, q, q, mask=mask, window=(256, 0)))
+    assert scratch_bytes(plans["forward"], q) < q.nbytes / 8 > scratch_bytes(plans["backward"], q, q, q)
+
+
+def test_very_short_sequences_are_not_padded_to_whole_tiles():
+    tokens, layout = meta(200_000, 8, 64), foveal.Packed(integers(100_001))
+    plan = dict(plans_of("hopper", CARDS[90], tokens, tokens, tokens, sequences=layout))["backward"]
+    assert scratch_bytes(plan, tokens, tokens, tokens) < tokens.nbytes / 2

@@ -140,3 +140,11 @@ def test_memory_is_linear_in_the_length(target):
 def test_tensors_on_another_gpu(target):
     target.check(*target._replace(device="cuda:1").qkv(2, 70, 70, 2), causal=True)
     assert torch.cuda.current_device() == 0
+
+
+@on(INTERPRETER, *KERNELS)
+@pytest.mark.parametrize("shape", [(1, 2, 1, 300), (1, 1, 150, 1)], ids=["keys", "queries"])
+def test_a_broadcast_mask_without_block_lists(target, shape, monkeypatch):
+    monkeypatch.setattr("foveal._attention.common.block_lists._most_entries", lambda _: 0)
+    mask = torch.rand(shape, device=target.device) < 0.5
+    target.check(*target.qkv(1, 150, 300, 2, 32), mask=mask, window=(200, 0))

@@ -8,7 +8,7 @@ import torch
 import foveal
 from foveal.testing import assert_accurate, reference_attention
 
-from .targets import CPU, EVERY, INTERPRETER, KERNELS, TORCH, TRITON, on, poisoned_allocations, with_gradients
+from .targets import CPU, EVERY, FP8, INTERPRETER, KERNELS, TORCH, TRITON, on, poisoned_allocations, with_gradients
 
 
 def assert_zero(*tensors):
@@ -190,3 +190,30 @@ def test_fp32_keys_and_values_of_unlike_widths(target, dim, v_dim):
 @pytest.mark.parametrize("dim", [1, 3])
 def test_tiny_head_dims(target, dim):
     target.check(*target.qkv(1, 21, 33, 1, dim, v_dim=4 - dim), causal=True)
+
+
+@on(*EVERY)
+@pytest.mark.parametrize(
+    "options", [{"scale": 1e-50}, {"scale": -1e-42}, {"softcap": 1e-50}, {"softcap": 1e-30, "scale": 1e30}], ids=str
+)
+def test_scores_too_small_for_fp32_give_the_mean_of_v(target, options):
+    q, k, v = target.qkv(1, 70, 70, 1)
+    q[0, 5] = 0
+    out, *gradients = with_gradients(target.attention, q, k, v, causal=True, **options)
+    assert_rounded_from(out, v.double().cumsum(1) / torch.arange(1, 71, device=v.device).view(-1, 1, 1))
+    assert gradients[2].isfinite().all()
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("keys", [4096, 32_768, 131_072])
+def test_fp8_sums_keep_their_size(target, dim, keys):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs fp8")
+    q, k, v = target.qkv(1, 256, keys, 2, dim)
+    q, k, v = (tensor.to(FP8) for tensor in (q / 2 + 0.5, k / 2 + 0.5, v / 2 + 1))
+    out, lse = target.attention(q, k, v, return_lse=True)
+    exact, exact_lse = reference_attention(q, k, v, return_lse=True)
+    assert (out / exact - 1).abs().max() < 0.01
+    # Q K^T is still summed in the short accumulator, where each of its `dim` products can lose 2^-14 of the score.
+    assert (lse - exact_lse).abs().max() < dim * 2**-14 * (exact_lse - math.log(keys)).max()

@@ -95,3 +95,10 @@ def test_errors_speak_of_pytorchs_arguments():
         foveal.scaled_dot_product_attention(query, query, query, torch.ones(5, 7))
     with pytest.raises(ValueError, match="query must have shape"):
         foveal.scaled_dot_product_attention(torch.ones(8), key, key)
+
+
+def test_numbers_may_be_tensors():
+    q = torch.randn(2, 3, 5, 8)
+    options = {"scale": torch.tensor(0.3), "dropout_p": torch.tensor(0.0)}
+    expected = torch.nn.functional.scaled_dot_product_attention(q, q, q, **options)
+    torch.testing.assert_close(foveal.scaled_dot_product_attention(q, q, q, **options), expected)

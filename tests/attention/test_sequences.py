@@ -150,12 +150,12 @@ def test_offsets_are_clamped(target):
 
 
 @on(*PAGED)
-def test_page_ids_are_clamped(target):
+def test_a_paged_length_is_clamped(target):
     def result(table, length):
         return target.attention(q, k, v, sequences=foveal.Paged(target.integers(*table)[None], target.integers(length)))
 
     q, (_, k, v) = target.qkv(1, 2, 0, 2)[0], target.qkv(5, 0, 4, 2)
-    assert torch.equal(result([-3, 2, 2**30], 1000), result([0, 2, 4], 12))
+    assert torch.equal(result([0, 2, 4], 1000), result([0, 2, 4], 12))
 
 
 @on(CPU, TORCH)

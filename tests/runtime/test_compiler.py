@@ -12,8 +12,7 @@ import triton
 from foveal._runtime import KernelCompileError, assembler, compiler, triton_version
 from foveal._runtime.launch import Launch
 from foveal._runtime.signature import BoundLaunch
-from tests.compile.attention import plans_of
-from tests.compile.cards import CARDS, meta
+from tests.compile.cards import CARDS
 
 BINARY = SimpleNamespace(metadata=SimpleNamespace(shared=0))
 
@@ -74,15 +73,15 @@ def test_a_cache_that_cannot_be_written_is_named_and_tried_again(monkeypatch):
     def refuse(*_, **__):
         raise OSError(28, "No space left on device")
 
-    q = meta(1, 256, 2, 64)
-    (_, plan), *_ = plans_of("triton", CARDS[80], q, q, q, backward=False)
+    kernel = SimpleNamespace(fn="a", __name__="a")
+    launch = [BoundLaunch(Launch(kernel, (1, 1, 1), {}, {}), None, [])]
     monkeypatch.setattr(compiler, "_entries", {})
     monkeypatch.setattr(compiler, "_source_of", lambda *_: SimpleNamespace(make_ir=None))
     monkeypatch.setattr(triton, "compile", refuse)
     with pytest.raises(OSError, match=r"No space left on device.*TRITON_CACHE_DIR"):
-        plan.compile()
+        compiler.compile_launches(launch, CARDS[80])
     monkeypatch.setattr(triton, "compile", lambda *_, **__: BINARY)
-    assert plan.compile() == [BINARY]
+    assert compiler.compile_launches(launch, CARDS[80]) == [BINARY]
 
 
 @pytest.mark.skipif(triton_version() > (3, 7), reason="later Tritons have one ptxas for Hopper")

@@ -33,7 +33,7 @@ def test_any_row_length(device, length):
 @pytest.mark.parametrize("device", ["triton"], indirect=True)
 def test_more_pieces_than_are_combined_at_once(device, monkeypatch):
     if device.type == "cpu":  # the interpreter would take long over a million columns
-        monkeypatch.setattr("foveal._softmax.backends.triton.kernels.SUMMARIES_AT_ONCE.value", 2)
+        monkeypatch.setattr("foveal._softmax.backends.triton.kernels.PARTIALS_PER_STEP.value", 2)
     length = LONG if device.type == "cpu" else 1_100_000
     assert_softmax_accurate(3 * torch.randn(1, length, device=device) + torch.linspace(0, 4, length, device=device))
 

@@ -39,7 +39,7 @@ def checked_qkv(q: Tensor, k: Tensor, v: Tensor, packed_q: bool, packed_k: bool)
     check_tensor("k", k, stored, device)
     check_tensor("v", v, (k.dtype,), device)
     q, k, v = _batched("q", q, packed_q), _batched("k", k, packed_k), _batched("v", v, packed_k)
-    (_, queries, heads, dim), (k_batch, keys, kv_heads, k_dim), v_shape = q.shape, k.shape, v.shape
+    (_, _, heads, dim), (k_batch, keys, kv_heads, k_dim), v_shape = q.shape, k.shape, v.shape
     if (k_batch, keys, kv_heads) != (v_shape[0], v_shape[1], v_shape[2]):
         raise ValueError(
             f"k and v must agree on all but their last axis, got {tuple(k.shape[packed_k:])} "
@@ -49,9 +49,16 @@ def checked_qkv(q: Tensor, k: Tensor, v: Tensor, packed_q: bool, packed_k: bool)
         raise ValueError(f"q and k must have the same head dim, of at least 1, got {dim} and {k_dim}")
     if heads != 0 and (kv_heads == 0 or heads % kv_heads != 0):
         raise ValueError(f"q's heads must be a multiple of k's, got {heads} and {kv_heads}")
+    return q, k, v
+
+
+def check_lengths(operands: Operands) -> None:
+    """This is left until a call is planned. Any earlier, it would put a bound on every size of an exported program."""
+    queries, keys = operands.q.shape[1], operands.key_positions
+    if operands.page_table is not None and keys > MAX_LENGTH:
+        raise ValueError(f"page_table may span at most {MAX_LENGTH} keys, got {keys}")
     if queries > MAX_LENGTH or keys > MAX_LENGTH:
         raise ValueError(f"q and k may hold at most {MAX_LENGTH} tokens in a row, got {queries} and {keys}")
-    return q, k, v
 
 
 def _batched(name: str, tensor: Tensor, packed: bool) -> Tensor:
@@ -79,8 +86,6 @@ def check_page_table(operands: Operands) -> None:
     check_tensor("page_table", table, INTEGERS, operands.q.device)
     if table.ndim != 2 or table.shape[0] != operands.sequences:
         raise ValueError(f"page_table must have shape ({operands.sequences}, pages), got {tuple(table.shape)}")
-    if operands.key_positions > MAX_LENGTH:
-        raise ValueError(f"page_table may span at most {MAX_LENGTH} keys, got {operands.key_positions}")
 
 
 def check_layout(q: Tensor, k: Tensor, v: Tensor, sequences: Packed | Padded | Paged | Seqlens | None) -> Operands:
@@ -152,6 +157,11 @@ def _with_seqlens(q: Tensor, k: Tensor, v: Tensor, seqlens: Seqlens) -> Operands
     return operands
 
 
+def default_scale(operands: Operands) -> float:
+    dim = operands.q.shape[3]
+    return (int(dim) if isinstance(dim, Tensor) else dim) ** -0.5  # `torch.jit.trace` makes tensors of sizes.
+
+
 def checked_window(causal: bool, window: Any) -> tuple[int, int]:
     if not isinstance(causal, (bool, int)):
         raise TypeError(f"causal must be True or False, got {type(causal).__name__}")
@@ -167,6 +177,8 @@ def _checked_bound(bound: Any) -> int:
     if bound is None:
         return UNBOUNDED
     bound = checked_count("each bound of window (None is unbounded)", bound, 0)
+    if torch.compiler.is_compiling():  # A comparison would put a bound on a dynamic size.
+        return min(bound, MAX_LENGTH)
     return UNBOUNDED if bound >= MAX_LENGTH else bound
 
 

@@ -9,14 +9,33 @@ drop the same entries. Any two rows, and any two columns, are as good as indepen
 import math
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
-from .._runtime import call_eagerly
+from .._runtime import Operator, call_eagerly
 from .problem import Operands, Options
 
 
-def draw_keys(q: torch.Tensor, count: int) -> torch.Tensor:
+def draw_keys(like: torch.Tensor, count: int) -> torch.Tensor:
     """Shape `(2, count)`: the keys of the rows, in `(B, H, Lq)` order, and then those of the columns."""
-    return torch.randint(-(2**31), 2**31 - 1, (2, count), dtype=torch.int32, device=q.device)
+    return torch.randint(-(2**31), 2**31 - 1, (2, count), dtype=torch.int32, device=like.device)
+
+
+_draw_keys = Operator(
+    "dropout_keys",
+    "(Tensor like, SymInt count) -> Tensor",
+    draw_keys,
+    lambda like, count: like.new_empty((2, count), dtype=torch.int32),
+    tags=(torch.Tag.nondeterministic_seeded,),
+)
+
+
+def _draw_repeatably(count: int, device: torch.device) -> torch.Tensor:
+    """To save memory, the compiler may repeat the draw in the backward pass, so both must give the same keys.
+
+    It restores the generator's state only for a random operator within a checkpoint, and only for one that Inductor
+    does not replace by its own. It never takes two `empty` tensors for one, so neither does it merge two draws.
+    """
+    return _draw_keys(torch.empty(1, device=device), count)
 
 
 def with_fresh_dropout(operands: Operands, options: Options) -> Operands:
@@ -24,7 +43,10 @@ def with_fresh_dropout(operands: Operands, options: Options) -> Operands:
         return operands
     batch, heads, queries = operands.lse_shape
     q, count = operands.q, batch * heads * queries + operands.key_positions
-    keys = call_eagerly(draw_keys, q, count, like=lambda: q.new_empty((2, count), dtype=torch.int32))
+    if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
+        keys = checkpoint(_draw_repeatably, count, q.device, use_reentrant=False)
+    else:
+        keys = call_eagerly(draw_keys, q, count, like=lambda: q.new_empty((2, count), dtype=torch.int32))
     return operands._replace(dropout_keys=keys)
 
 

@@ -5,15 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import Operator, fast_path, planned
+from .._runtime import Operator, composite_operator, fast_path, planned
 from . import dispatch
-from .checks import check_differentiable
+from .checks import check_differentiable, check_lengths
 from .problem import BackwardInputs, Gradients, Operands, Options
 from .schema import arguments, flattened, unflattened
 
 
 def attend(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
     """The output and the LSE, both differentiable."""
+    if torch.jit.is_tracing():
+        return _traceable(*flattened(operands, options))
     training = False
     if torch.is_grad_enabled():
         for operand in operands[: len(Gradients._fields)]:
@@ -39,6 +41,7 @@ def in_public_layout(operands: Operands, out: Tensor, lse: Tensor) -> tuple[Tens
 @planned
 def _run_forward(*args: Any) -> tuple[Tensor | None, ...]:
     operands, options, (keep_stats,) = unflattened(args)
+    check_lengths(operands)
     return tuple(dispatch.forward(operands, options, keep_stats))
 
 
@@ -50,6 +53,7 @@ def _fake_forward(*args: Any) -> tuple[Tensor | None, ...]:
 @planned
 def _run_backward(*args: Any) -> tuple[Tensor | None, ...]:
     operands, options, (*inputs, bias_grad) = unflattened(args)
+    check_lengths(operands)
     return tuple(dispatch.backward(operands, options, BackwardInputs(*inputs), bias_grad))
 
 
@@ -80,6 +84,10 @@ _forward = Operator(
     _fake_forward,
     save=_save,
     backward=_differentiate,
+)
+# `torch.jit.trace` cannot record an operator with an optional result.
+_traceable = composite_operator(
+    "attention_traceable", f"{arguments()} -> (Tensor, Tensor)", lambda *args: attend(*unflattened(args)[:2])
 )
 _backward = Operator(
     "attention_backward",

@@ -18,6 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Window = tuple[int | None, int | None]
 Descale = tuple[Tensor | None, Tensor | None, Tensor | None]
 
+_SOFTCAPS = (1e-30, 1e30)  # Beyond these, a cap or its reciprocal would leave the range of fp32.
 _BACKEND_NAMES = tuple(backend.name for backend in BACKENDS)
 
 
@@ -104,13 +105,13 @@ def with_options(
     if backend is not None and backend not in _BACKEND_NAMES:
         raise ValueError(f"backend must be one of {_BACKEND_NAMES} or None, got {backend!r}")
     return operands, Options(
-        scale=operands.q.shape[3] ** -0.5 if scale is None else checked_real("scale", scale),
+        scale=checks.default_scale(operands) if scale is None else checked_real("scale", scale),
         left=left,
         right=right,
         sink_tokens=min(sink_tokens, MAX_LENGTH) if left >= 0 else 0,
         chunk=0 if chunk is None else min(checked_count("chunk", chunk, 1), MAX_LENGTH),
         top_left=align == "top_left",
-        softcap=0.0 if softcap is None else float(softcap),
+        softcap=0.0 if softcap is None else min(max(float(softcap), _SOFTCAPS[0]), _SOFTCAPS[1]),
         dropout_p=float(dropout_p),
         max_queries=0 if max_seqlen_q is None else checked_count("max_seqlen_q", max_seqlen_q, 0),
         deterministic=torch.are_deterministic_algorithms_enabled() if deterministic is None else bool(deterministic),

@@ -37,7 +37,7 @@ def unpack(packed: Tensor, mask: Tensor) -> Tensor:
         raise ValueError("packed must have shape (tokens, ...), got a scalar")
     if real.is_cpu and not torch.compiler.is_compiling() and real.sum() > len(packed):
         raise ValueError(f"packed must hold the {int(real.sum())} tokens that mask marks, got {len(packed)}")
-    if packed.shape[0] == 0:
+    if torch.compiler.is_compiling() or packed.shape[0] == 0:  # A compiled program may not know the count.
         packed = torch.cat([packed, packed.new_zeros((1, *packed.shape[1:]))])
     sources = (real.flatten().cumsum(0) - 1).clamp(0, packed.shape[0] - 1)
     return _zero_unless(real, packed.index_select(0, sources).view(*real.shape, *packed.shape[1:]))

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._runtime import cdiv, features_of, minimum
+from .._runtime import cdiv, features_of, maximum, minimum
+from .._runtime.checks import LARGEST_FP32
 
 UNBOUNDED = -1
 MAX_LENGTH = 1 << 29  # positions, windows and chunks are summed in 32 bits
@@ -83,6 +84,7 @@ class Options(NamedTuple):
     max_queries: int = 0  # in one packed sequence, or 0 if unknown; only a hint
     deterministic: bool = False
     backend: str = ""  # empty for the best that can run
+    overfull: bool = False  # k_lengths count new tokens that found no slot, so they place the queries unclamped
 
 
 class Call(NamedTuple):
@@ -129,6 +131,19 @@ class Gradients(NamedTuple):
     v: Any
     bias: Any  # None unless asked for
     sink_logits: Any  # None without sink logits
+
+
+def longest_sequence(operands: Operands, options: Options) -> int:
+    """An estimate of its keys. Packed, they are taken to be as many as its queries."""
+    keys = operands.key_positions
+    if operands.cu_seqlens_k is None:
+        return keys
+    return maximum(keys // operands.sequences, minimum(options.max_queries, keys))
+
+
+def scale_before_tanh(options: Options) -> float:
+    """With a softcap. It is kept finite in fp32, or a score of zero would become NaN."""
+    return max(-LARGEST_FP32, min(options.scale / options.softcap, LARGEST_FP32))
 
 
 def decoding_rows(operands: Operands, options: Options) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 from .problem import Operands, Options
 
 # Append a new field of `Operands` or `Options` here, and to the end of its record.
-ADDED: tuple[str, ...] = ()
+ADDED: tuple[str, ...] = ("overfull",)
 
 _OPERANDS = len([name for name in Operands._fields if name not in ADDED])
 _OPTIONS = len([name for name in Options._fields if name not in ADDED])
@@ -18,11 +18,11 @@ _ADDED_OPERANDS = [ADDED.index(name) - len(ADDED) for name in Operands._fields[_
 _ADDED_OPTIONS = [ADDED.index(name) - len(ADDED) for name in Options._fields[_OPTIONS:]]
 
 
-def arguments(own: str) -> str:
+def arguments(*own: str) -> str:
     """The part of a schema before its arrow."""
     first = [_declaration(name) for name in (*Operands._fields[:_OPERANDS], *Options._fields[:_OPTIONS])]
     defaults = Operands._field_defaults | Options._field_defaults
-    return f"({', '.join([*first, own, *(f'{_declaration(name)}={defaults[name]!r}' for name in ADDED)])})"
+    return f"({', '.join([*first, *own, *(f'{_declaration(name)}={defaults[name]!r}' for name in ADDED)])})"
 
 
 def _declaration(name: str) -> str:

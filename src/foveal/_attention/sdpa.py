@@ -38,6 +38,7 @@ def scaled_dot_product_attention(
     if attn_mask is not None and not isinstance(attn_mask, Tensor):
         raise TypeError(f"attn_mask must be a tensor or None, got {type(attn_mask).__name__}")
 
+    scale, dropout_p = _as_number(scale), _as_number(dropout_p)
     options: dict[str, Any] = {"causal": is_causal, "align": "top_left", "scale": scale, "dropout_p": dropout_p}
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # importing its module would load Dynamo
         if is_causal:
@@ -63,6 +64,11 @@ def scaled_dot_product_attention(
         return out.view(*leading, out.shape[1], out.shape[3])
     out = out.transpose(1, 2)
     return out if len(leading) == 2 else out.view(*leading, *out.shape[2:])
+
+
+def _as_number(value: Any) -> Any:
+    """PyTorch takes a tensor of no axes for a number, at the cost of reading it."""
+    return value.item() if isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad else value
 
 
 def _leading_axes(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:

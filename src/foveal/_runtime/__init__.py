@@ -10,7 +10,7 @@ from .checks import autocast_inputs
 from .device import Device, device_of, triton_unsupported_reasons, triton_version
 from .launch import KernelCompileError, KernelTooLargeError
 from .matcher import ComparedByIdentity
-from .operator import Operator
+from .operator import Operator, composite_operator
 from .placeholder import buffers_of, call_eagerly, contiguous_copy, plan_for
 from .plan import Plan
 from .sizes import cdiv, gcd, maximum, minimum, next_power_of_2
@@ -34,6 +34,7 @@ __all__ = [
     "buffers_of",
     "call_eagerly",
     "cdiv",
+    "composite_operator",
     "contiguous_copy",
     "device_of",
     "fast_path",

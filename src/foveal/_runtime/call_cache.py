@@ -35,7 +35,7 @@ from .matcher import (
 from .plan import Plan
 from .replay import Bind, Binding, bind_of, replay_of
 from .sizes import SizeTrace
-from .torch_internals import in_forward_mode, is_intercepted, is_plain
+from .torch_internals import hide_from_dynamo, in_forward_mode, is_intercepted, is_plain
 
 STRUCTURES_KEPT = 1024  # for each function
 PLANS_KEPT = 256  # for each structure
@@ -129,6 +129,10 @@ class _CallCache:
             structure.clear()
 
 
+# After a graph break, Dynamo would try to compile whatever the code that it gave up on calls.
+hide_from_dynamo(_CallCache.look_up)
+
+
 class _Structure:
     """The plans for calls of one structure, and their bindings to the sizes that were seen."""
 
@@ -137,6 +141,7 @@ class _Structure:
         self._plans: tuple[Bind, ...] = ()  # the most recently used first
         self._bindings: dict[Hashable, Binding] = {}
         self.replay = matcher_of(args, kwargs, self._bindings, self._call_unbound)
+        hide_from_dynamo(self.replay)
 
     def clear(self) -> None:
         self._plans = ()
@@ -175,3 +180,6 @@ class _Structure:
             if not self._optional:
                 raise
             return None
+        finally:  # The trace has cycles, and what it refers to must not wait for the garbage collector.
+            for held in (inputs, plan.steps, plan.constants):
+                held.clear()

@@ -1,10 +1,14 @@
 """The checks of arguments that every operator family needs. They read only types, shapes, dtypes and devices."""
 
 import operator
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
+
+# `torch.jit.trace` warns of every comparison of sizes, and those in a module of checks decide nothing.
+warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"foveal\..*checks")
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
@@ -35,19 +39,31 @@ def broadcasts_to(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
 
 
 def _stands_for_a_number(value: Any, conversion: str) -> bool:
-    """A tensor does not, since reading it would wait for its device."""
+    """A tensor does not, since reading it would wait for its device. But `torch.jit.trace` makes tensors of sizes."""
     if isinstance(value, (bool, Tensor, str)):
-        return False
+        return isinstance(value, Tensor) and value.ndim == 0 and torch.jit.is_tracing()
     return isinstance(value, (int, torch.SymInt)) or hasattr(value, conversion)
 
 
 def checked_count(name: str, value: Any, least: int) -> Any:
     if not _stands_for_a_number(value, "__index__"):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value < least:
+    if _is_below(value, least):
         raise ValueError(f"{name} must be at least {least}, got {value}")
     # Adding zero gives a plain integer of an enum's member, and leaves a symbolic one symbolic.
     return value + 0 if isinstance(value, (int, torch.SymInt)) else operator.index(value)
+
+
+def _is_below(value: Any, least: int) -> bool:
+    """In a compiled program, a value that comes from `.item()` is checked when the program runs."""
+    if not torch.compiler.is_compiling():
+        return value < least
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    if guard_or_false(value < least):
+        return True
+    torch._check(value >= least)
+    return False
 
 
 def checked_real(name: str, value: Any) -> float:

@@ -22,8 +22,9 @@ class Namespace:
 
     def function(self, name: str, parameters: Iterable[str], lines: Iterable[str]) -> Callable[..., Any]:
         source = "\n    ".join([f"def {name}({', '.join(parameters)}):", *lines])
-        exec(_compiled(source), self._globals)
-        function = self._globals.pop(name)  # A cycle would keep a plan's constant tensors alive.
+        scope = dict(self._globals)
+        exec(_compiled(source), scope)
+        function = scope.pop(name)  # A cycle would keep a plan's constant tensors alive.
         function.source = source
         return function
 

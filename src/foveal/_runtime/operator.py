@@ -38,10 +38,8 @@ class Operator:
         tags: tuple[torch.Tag, ...] = (),
     ) -> None:
         self.name, self.run = name, run
-        _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
-        self.op = getattr(torch.ops.foveal, name).default
-        # The dispatcher leaves out the last arguments where they have their defaults.
-        self._defaults = defaults = tuple(argument.default_value for argument in self.op._schema.arguments)
+        self.op, defaults = _define(name, schema, (torch.Tag.pt2_compliant_tag, *tags))
+        self._defaults = defaults
         _LIBRARY.impl(name, lambda *args: run(*args, *defaults[len(args) :]), "CompositeExplicitAutograd")
         _LIBRARY.impl(name, self._autograd_kernel, "Autograd", with_keyset=True)
         torch.library.register_fake(self.op, lambda *args: fake(*args, *defaults[len(args) :]), lib=_LIBRARY)
@@ -79,6 +77,20 @@ class Operator:
         raise NotImplementedError(
             f"foveal's {self.name} cannot be differentiated: second derivatives are not implemented"
         )
+
+
+def composite_operator(name: str, schema: str, function: Callable[..., Any]) -> Any:
+    """An operator that calls others, and has their gradients."""
+    op, defaults = _define(name, schema, ())
+    _LIBRARY.impl(name, lambda *args: function(*args, *defaults[len(args) :]), "CompositeImplicitAutograd")
+    return op
+
+
+def _define(name: str, schema: str, tags: tuple[torch.Tag, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """Return the operator and its defaults. The dispatcher leaves out the last arguments where they have those."""
+    _LIBRARY.define(name + schema, tags=tags)
+    op = getattr(torch.ops.foveal, name).default
+    return op, tuple(argument.default_value for argument in op._schema.arguments)
 
 
 def _needs_gradients(tensors: list[Tensor]) -> bool:

@@ -7,6 +7,7 @@ launches. Each function keeps its text in `.source`.
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -18,9 +19,11 @@ from .codegen import Namespace, tuple_of
 from .launch import Launch, pinned
 from .placeholder import Placeholder, UntraceableError
 from .plan import EagerCall, Plan
-from .sizes import Size, SizeTrace
+from .sizes import Size, SizeTrace, cdiv
 from .torch_internals import cuda_functions, is_deterministic
 from .trees import leaves
+
+ALIGNMENT = 256  # bytes, of each buffer in a workspace
 
 Binding = tuple[Any, ...]
 Bind = Callable[[tuple[Any, ...]], Binding | None]
@@ -55,6 +58,7 @@ class _Writer:
         self.bound: dict[str, None] = {}  # the variables that pass from `bind` to `run`
         self._variables = dict(zip(map(id, inputs), self.parameters, strict=True))
         self._lines: list[str] = []
+        self._addresses: dict[int, tuple[str, Any]] = {}  # a variable and a byte offset, for the slots in the workspace
         self._slots_in_use: set[int] = set()  # whose tensors serve as more than an address
         self._allocations = dict(plan.allocations)
         self._gpu = plan.device.torch_device.index
@@ -63,6 +67,7 @@ class _Writer:
     def body(self, result: Any) -> list[str]:
         if self._launches_on_gpu:
             self.plan.compile()  # Asking for all the kernels at once compiles them side by side.
+            self._share_workspace(result)
         for is_launch, steps in itertools.groupby(self.plan.steps, lambda step: isinstance(step, Launch)):
             group: list[Any] = list(steps)
             if is_launch and self._launches_on_gpu:
@@ -90,6 +95,19 @@ class _Writer:
             layout = self._expression((buffer.shape, buffer.raw_strides, buffer.dtype))
             yield f"t{slot} = {name(empty, 'empty')}(*{layout})"
 
+    def _share_workspace(self, result: Any) -> None:
+        """Make one allocation of all the buffers that only kernels see. Each allocation costs two microseconds."""
+        seen = leaves((result, [step.args for step in self.plan.steps if isinstance(step, EagerCall)]))
+        visible = {leaf.buffer.slot for leaf in seen if type(leaf) is Placeholder}
+        scratch = [slot for slot in self._allocations if slot not in visible]
+        words = 0
+        for slot in scratch:
+            buffer = self._allocations.pop(slot)
+            self._addresses[slot] = f"t{scratch[0]}", 4 * words
+            words += cdiv(math.prod(buffer.shape) * buffer.dtype.itemsize, ALIGNMENT) * (ALIGNMENT // 4)
+        if scratch:  # In deterministic mode, PyTorch fills fp32 with NaN, which shows up any read before a write.
+            self._allocations[scratch[0]] = Buffer(scratch[0], (words,), (1,), torch.float32)
+
     def _launch(self, launches: list[Launch]) -> None:
         from .launcher import Descriptor, ParameterBlock
 
@@ -107,8 +125,9 @@ class _Writer:
         words = name(block.words, "words")
         targets: dict[str, str] = {"stream": "".join(f"{words}[{word}] = " for word in block.stream_words)}
         for word, buffer in block.address_words:
-            offset = self._expression(buffer.offset * buffer.dtype.itemsize)
-            address = f"t{buffer.slot}.data_ptr()" + ("" if offset == "0" else f" + {offset}")
+            tensor, start = self._addresses.get(buffer.slot, (f"t{buffer.slot}", 0))
+            offset = self._expression(start + buffer.offset * buffer.dtype.itemsize)
+            address = f"{tensor}.data_ptr()" + ("" if offset == "0" else f" + {offset}")
             targets[address] = targets.get(address, "") + f"{words}[{word}] = "
         self._lines += [
             f"with {name(block.lock, 'lock')}:",

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 _C: Any = torch._C
 
 is_deterministic = _C._get_deterministic_algorithms
+increment_version = _C._increment_version
 has_storage = _C._has_storage
 matmul_precision = functools.partial(_C._get_fp32_precision_getter, "cuda", "matmul")
 
@@ -67,6 +68,13 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 def redispatch_below_autograd(op: Any, keys: Any, args: tuple[Any, ...]) -> Any:
     with _C._AutoDispatchBelowAutograd():
         return op.redispatch(keys & _C._after_autograd_keyset, *args)
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """As `torch.compiler.disable`, but in place, at no cost for each call, and without importing Dynamo."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 def meta_subclass(cls: type) -> Any:

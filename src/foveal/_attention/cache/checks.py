@@ -89,8 +89,6 @@ def _checked_entries(name: str, new: Tensor, cache: Tensor, operands: Operands, 
     if batched.ndim != 4 or (batched.shape[0], batched.shape[2], batched.shape[3]) != (batch, heads, dim):
         wanted = f"({batch}, new, {heads}, {dim})" if offsets is None else f"(tokens, {heads}, {dim}) when packed"
         raise ValueError(f"{name} must have shape {wanted}, got {tuple(new.shape)}")
-    if batched.shape[1] > MAX_LENGTH:
-        raise ValueError(f"{name} may hold at most {MAX_LENGTH} tokens in a row, got {batched.shape[1]}")
     for size, stride in zip(cache.shape, cache.stride(), strict=True):
         if stride == 0 and size > 1:
             raise ValueError(
@@ -136,6 +134,8 @@ def _filled(like: Tensor, shape: tuple[int, ...], value: int) -> Tensor:
 
 def with_room(operands: Operands, new: NewTokens) -> NewTokens:
     """Check that lengths on the host leave room for the new tokens, and move them to the cache's device."""
+    if new.new_k.shape[1] > MAX_LENGTH:
+        raise ValueError(f"k and v may hold at most {MAX_LENGTH} tokens in a row, got {new.new_k.shape[1]}")
     if not new.lengths.is_cpu:
         return new
     offsets = new.cu_seqlens_new

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from ..._runtime import Operator, backend_for, call_eagerly, planned
+from ..._runtime.torch_internals import increment_version
 from .. import dispatch
+from ..checks import check_lengths
 from ..problem import Operands, Options
 from ..schema import arguments, flattened, unflattened
 from .backends import BACKENDS
@@ -26,12 +28,13 @@ def append_and_attend(operands: Operands, options: Options, new: NewTokens) -> t
 @planned
 def _run(*args: Any) -> tuple[Tensor, Tensor]:
     operands, options, own = unflattened(args)
+    check_lengths(operands)
     new = with_room(operands, NewTokens(*own))
     backend = backend_for(BACKENDS, Append(operands, options, new))
     rotated, ends = backend.run("append", _empty_appended, operands, new, queries_advance(options))
     filled = operands._replace(q=operands.q if rotated is None else rotated, k_lengths=ends)
-    out, lse, _ = dispatch.forward(filled, options, False)
-    call_eagerly(torch.autograd.graph.increment_version, (operands.k, operands.v))
+    out, lse, _ = dispatch.forward(filled, options._replace(overfull=not operands.k.is_cpu), False)
+    call_eagerly(increment_version, (operands.k, operands.v))
     return out, lse
 
 

@@ -9,12 +9,14 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._runtime import Int64, Plan, cdiv
+from ..._runtime import Int64, Plan, cdiv, maximum
 from ..problem import Operands
 from .mask import Positions, block_at, block_list_offset, load_score_tensor, local_block_range
 from .records import BlockLists, Config, Params, Schedule
 from .seqlen import get_seqlen_info
 from .tile_scheduler import get_work_tile, query_and_head
+
+SMALL = 1 << 22  # entries, which are affordable whatever the inputs' sizes
 
 
 @triton.jit
@@ -46,7 +48,10 @@ def build_block_lists(block_lists: BlockLists, params: Params, schedule: Schedul
 def plan_block_lists(
     plan: Plan, operands: Operands, params: Params, schedule: Schedule, cfg: Config
 ) -> BlockLists | None:
-    """Launch the kernel that builds the lists for this tiling, or return None if there is no mask."""
+    """Launch the kernel that builds the lists for this tiling, or return None if there are to be none.
+
+    Lists are quadratic in the length. A broadcast mask is not, so it gets none that would outgrow it and the queries.
+    """
     if operands.mask is None:
         return None
     heads_per_block = 1 if cfg.kv_outer else schedule.heads_per_block
@@ -56,6 +61,8 @@ def plan_block_lists(
     length = 1 + cdiv(operands.q.shape[1] if cfg.kv_outer else operands.key_positions, cfg.tile_inner)
     # Lists are indexed by query head, so of the heads that share a tile only the first uses its list.
     shape = (sequences, operands.mask.shape[1], schedule.tiles, length)
+    if math.prod(shape) > _most_entries(operands):
+        return None
     strides = [Int64(math.prod(shape[axis + 1 :]) if shape[axis] > 1 else 0) for axis in range(3)]
     block_lists = BlockLists(plan.empty(shape, torch.int32), *strides)
     total = sequences * heads * schedule.tiles
@@ -64,3 +71,7 @@ def plan_block_lists(
     )
     plan.launch(build_block_lists, (total,), block_lists, params, schedule, cfg, num_warps=8)
     return block_lists
+
+
+def _most_entries(operands: Operands) -> int:
+    return maximum(maximum(math.prod(operands.mask.shape), math.prod(operands.q.shape)) // 16, SMALL)

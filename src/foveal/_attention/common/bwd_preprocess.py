@@ -6,7 +6,9 @@ row_max, P is exact however large the scores are. A kernel that wants to skip th
 flag.
 
 With dropout, two more planes hold the query's dropout key, so that it is loaded with the statistics. Each sequence is
-padded to whole tiles with statistics that make P zero, so that kernels load them without a mask.
+padded to whole tiles with statistics that make P zero, so that kernels load them without a mask. That would dwarf
+very short packed sequences. Their statistics are `compact_stats`: a tile's run on into the next sequences', and kernels
+zero what they compute from those.
 """
 
 from dataclasses import replace
@@ -16,7 +18,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._runtime import Buffer, Divisible, Int64, Plan
+from ..._runtime import Buffer, Divisible, Int64, Plan, cdiv
 from ..._runtime.pdl import pdl_wait_and_launch, supports_pdl
 from ..problem import BackwardInputs, Operands
 from . import tiles
@@ -27,6 +29,7 @@ from .seqlen import SeqlenInfo, get_seqlen_info, packed_first_block
 from .tile_scheduler import get_work_tile, make_schedule
 
 STATS_PADDING = tl.constexpr(128)
+COMPACT_PADDING = tl.constexpr(4)  # TMA starts each box on a multiple of 16 bytes.
 SLICE = tl.constexpr(32)
 LARGEST_LSE_LOG2 = tl.constexpr(1024.0)  # up to here, the ulp of lse_log2 in fp32 is at most an eighth of P's in fp16
 
@@ -43,8 +46,16 @@ class RowVector(NamedTuple):
 @triton.jit
 def row_stats_first_row(seqlen: SeqlenInfo, params: Params) -> tl.tensor:
     """Return where a sequence starts on the last axis of the statistics."""
-    block = packed_first_block(params.seqlens.cu_seqlens_q, seqlen.seq_idx, params.seqlens.queries, STATS_PADDING, 1)
-    return block * STATS_PADDING
+    PADDING: tl.constexpr = COMPACT_PADDING if params.compact_stats else STATS_PADDING
+    return packed_first_block(params.seqlens.cu_seqlens_q, seqlen.seq_idx, params.seqlens.queries, PADDING, 1) * PADDING
+
+
+@triton.jit
+def zero_past_end(x: tl.tensor, query: tl.tensor, seqlen: SeqlenInfo, params: Params) -> tl.tensor:
+    """With `compact_stats`, zero the entries of P or dS whose queries lie past the sequence's end."""
+    if params.compact_stats:
+        x = tl.where(query < seqlen.q_length, x, 0.0)
+    return x
 
 
 @triton.jit
@@ -136,13 +147,14 @@ def bwd_preprocess(
             row_max = tl.where(large, saved_max, 0.0)
             tl.store(needs_max + query * 0, 1, large)
         pointers = row_stats.base + row_stats_offset(row_stats, work.head, seqlen, params) + query
-        tl.store(pointers, row_max)
-        tl.store(pointers + row_stats.plane, log_sum + (saved_max - row_max) * (params.score.softmax_scale * LOG2E))
-        tl.store(pointers + row_stats.plane + row_stats.plane, tl.where(log_sum == float("inf"), 0.0, delta))
+        lse_log2 = log_sum + (saved_max - row_max) * (params.score.softmax_scale * LOG2E)
+        planes: tl.tuple = (row_max, lse_log2, tl.where(log_sum == float("inf"), 0.0, delta))
         if params.dropout is not None:
             words = dropout_row_words(query, work.head, seqlen, params)
-            for i in tl.static_range(2):
-                tl.store(pointers + (3 + i) * tl.cast(row_stats.plane, tl.int64), words[i].to(tl.float32, bitcast=True))
+            planes += (words[0].to(tl.float32, bitcast=True), words[1].to(tl.float32, bitcast=True))
+        owned = query < seqlen.q_length if params.compact_stats else None
+        for i in tl.static_range(len(planes)):
+            tl.store(pointers + i * tl.cast(row_stats.plane, tl.int64), planes[i], owned)
         if row_stats.dq_accum is not None:
             rows = dq_accum_pointers(row_stats, query, work.head, seqlen, params, cfg)[:, None]
             for i in tl.static_range(len(cfg.head_dim_chunks)):
@@ -172,6 +184,9 @@ def plan_bwd_preprocess(
     cfg = replace(cfg, tile_outer=STATS_PADDING.value, tile_inner=0, kv_outer=False)
     schedule = make_schedule(operands, cfg)._replace(swizzled_heads=0)
     rows = schedule.tiles * STATS_PADDING.value
+    if params.compact_stats:  # One more tile keeps the last sequence's loads inside the tensor.
+        used = operands.q.shape[1] + operands.sequences * COMPACT_PADDING.value
+        rows = (cdiv(used, STATS_PADDING.value) + 1) * STATS_PADDING.value
     planes = plan.empty((3 if params.dropout is None else 5, batch, heads, rows), torch.float32)
     dq_accum = plan.empty((batch, heads, rows, sum(cfg.head_dim_chunks)), torch.float32) if accumulates_dq else None
     row_stats = RowStats(planes, Divisible(batch * heads * rows), Divisible(rows), dq_accum)

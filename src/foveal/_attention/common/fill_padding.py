@@ -28,9 +28,16 @@ def _is_padding(rows: tl.tensor, batch: tl.tensor, params: Params, KEYS: tl.cons
 
 @triton.jit
 def fill_padding(
-    tensors: tl.tuple, row_sizes: tl.tuple, row_outputs: RowOutputs, params: Params, KEYS: tl.constexpr
+    tensors: tl.tuple,
+    row_sizes: tl.tuple,
+    row_outputs: RowOutputs,
+    counter: tl.tensor,
+    params: Params,
+    KEYS: tl.constexpr,
 ) -> None:
     """Fill the padding among ROWS rows of each contiguous tensor. A row has `row_sizes[i]` = heads * dim elements."""
+    if counter is not None:
+        tl.store(counter, 0, tl.program_id(0) == 0)
     total = params.seqlens.keys if KEYS else params.seqlens.queries
     batch = tl.program_id(0) // tl.cdiv(total, ROWS)
     rows = tl.program_id(0) % tl.cdiv(total, ROWS) * ROWS + tl.arange(0, ROWS)
@@ -51,17 +58,25 @@ def fill_padding(
                 tl.store(row_outputs.log_sum + index, float("inf"), padding)
 
 
-def plan_fill_padding(
-    plan: Plan, params: Params, *tensors: Buffer, keys: bool = False, row_outputs: RowOutputs | None = None
-) -> None:
-    """Launch the fill if there can be padding. The tensors' rows are keys if `keys`, and otherwise queries."""
+def has_padding(params: Params, keys: bool = False) -> bool:
+    """Return whether there can be rows outside every sequence, among the keys if `keys`, and otherwise the queries."""
     seqlens = params.seqlens
     if keys:
-        bounds = (seqlens.cu_seqlens_k, seqlens.k_lengths, seqlens.k_start)
-    else:
-        bounds = (seqlens.cu_seqlens_q, seqlens.q_lengths, seqlens.trim_margin)
-    if any(bound is not None for bound in bounds):
+        return any(bound is not None for bound in (seqlens.cu_seqlens_k, seqlens.k_lengths, seqlens.k_start))
+    return any(bound is not None for bound in (seqlens.cu_seqlens_q, seqlens.q_lengths, seqlens.trim_margin))
+
+
+def plan_fill_padding(
+    plan: Plan,
+    params: Params,
+    *tensors: Buffer,
+    keys: bool = False,
+    row_outputs: RowOutputs | None = None,
+    counter: Buffer | None = None,
+) -> None:
+    """Launch the fill if there can be padding. It also zeroes the tile scheduler's `counter`, which saves a launch."""
+    if has_padding(params, keys):
         batch, rows = tensors[0].shape[:2]
         row_sizes = tuple(Divisible(tensor.shape[2] * tensor.shape[3]) for tensor in tensors)
         grid = (batch * cdiv(rows, ROWS.value),)
-        plan.launch(fill_padding, grid, tensors, row_sizes, row_outputs or RowOutputs(), params, keys)
+        plan.launch(fill_padding, grid, tensors, row_sizes, row_outputs or RowOutputs(), counter, params, keys)

@@ -61,6 +61,15 @@ def key_bounds(query: tl.tensor, seqlen: SeqlenInfo, local: LocalMask) -> Bounds
 
 
 @triton.jit
+def within_reach(key: tl.tensor, seqlen: SeqlenInfo, local: LocalMask) -> tl.tensor:
+    """Return False for the keys that lie behind every query's window or chunk. Engines reuse those pages."""
+    reached = key >= key_bounds(seqlen.q_length * 0, seqlen, local).window_edge
+    if local.sink_tokens is not None:
+        reached |= key < local.sink_tokens
+    return reached
+
+
+@triton.jit
 def query_bounds(key: tl.tensor, seqlen: SeqlenInfo, local: LocalMask) -> Bounds:
     """Return the queries that see each key. The fields are shaped as `key`."""
     diagonal = key - seqlen.diagonal
@@ -119,8 +128,10 @@ def get_block_range(
 ) -> BlockRange:
     """Return the inner blocks that a work tile visits, from its block list if there is one."""
     blocks = local_block_range(work.block * cfg.tile_outer, cfg.tile_outer, seqlen, params.local, cfg)
-    if block_lists is None:
+    if params.mask is None:
         return blocks
+    elif block_lists is None:  # Every block then needs masking.
+        return BlockRange(blocks.count, blocks.sink_blocks, blocks.first, blocks.first * 0, blocks.first * 0, ())
     else:
         inner_length = seqlen.q_length if cfg.kv_outer else seqlen.k_length
         block_list = BlockList(

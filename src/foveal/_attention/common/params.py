@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ..._runtime import Buffer, Device, Divisible, Int64, Plan, next_power_of_2
+from ..._runtime import Buffer, Device, Divisible, Int64, Plan, minimum, next_power_of_2
 from ..dropout import keep_gain, keep_threshold
-from ..problem import FP8, UNBOUNDED, Operands, Options, Result
+from ..problem import FP8, UNBOUNDED, Operands, Options, Result, decoding_rows, longest_sequence, scale_before_tanh
 from .records import (
     Config,
     Dropout,
@@ -21,6 +21,9 @@ from .records import (
     Vector,
     View,
 )
+
+VERY_SHORT = 16  # queries, on average
+TINY = 1e-30  # A smaller softmax_scale could round to zero, and turn a masked score, -inf, into NaN.
 
 
 def view(buffer: Buffer) -> View:
@@ -52,8 +55,9 @@ def make_config(
         head_dim_chunks=chunks,
         v_dim_chunks=v_chunks,
         page_size=0 if operands.page_table is None else operands.k.shape[1],
-        fused_exp=narrow and bounded and options.scale != 0 and not _adds_to_scores(operands),
+        fused_exp=narrow and bounded and abs(options.scale) >= TINY and not _adds_to_scores(operands),
         max_offset=8.0 if fp8 else 0.0,
+        two_level=fp8 or (narrow and _has_very_long_rows(operands, options)),
         fast_tanh=narrow and not device.interpreted,
         interpreted=device.interpreted,
         precision=precision,
@@ -78,6 +82,7 @@ def make_params(operands: Operands, options: Options, backward: bool = False) ->
         k_batches=operands.k.shape[0],
         top_left=int(options.top_left),
         **{name: small_tensor(getattr(operands, name)) for name in tables},
+        overfull=options.overfull,
         trim_margin=local.right if trim else None,
     )
     return Params(
@@ -88,6 +93,7 @@ def make_params(operands: Operands, options: Options, backward: bool = False) ->
         score=_score_params(operands, options),
         mask=_score_tensor(operands.mask, operands),
         dropout=_dropout(operands, options),
+        compact_stats=backward and _has_very_short_sequences(operands),
     )
 
 
@@ -106,6 +112,23 @@ def allocate_dk_dv(plan: Plan, operands: Operands, heads_per_block: int) -> tupl
     return dk, dv
 
 
+def _has_very_long_rows(operands: Operands, options: Options) -> bool:
+    """A 16-bit MMA truncates its fp32 sum, so O loses about 2^-27 of itself for each key. Does that reach half an ulp?
+
+    A page table gives only the capacity, which says nothing of the lengths.
+    """
+    if operands.page_table is not None or decoding_rows(operands, options):
+        return False
+    keys = longest_sequence(operands, options)
+    if options.left != UNBOUNDED and options.right != UNBOUNDED:
+        keys = minimum(keys, options.left + options.right)
+    return keys > int(torch.finfo(operands.q.dtype).eps * 2**26)
+
+
+def _has_very_short_sequences(operands: Operands) -> bool:
+    return operands.cu_seqlens_q is not None and operands.q.shape[1] < VERY_SHORT * operands.sequences
+
+
 def _adds_to_scores(operands: Operands) -> bool:
     return operands.bias is not None or operands.alibi_slopes is not None
 
@@ -113,8 +136,8 @@ def _adds_to_scores(operands: Operands) -> bool:
 def _score_params(operands: Operands, options: Options) -> ScoreParams:
     scale, cap, pre_scale = options.scale, options.softcap, None
     if cap:
-        pre_scale, softmax_scale = scale / cap, 1.0 if _adds_to_scores(operands) else cap
-    elif _adds_to_scores(operands) or scale == 0:
+        pre_scale, softmax_scale = scale_before_tanh(options), 1.0 if _adds_to_scores(operands) else cap
+    elif _adds_to_scores(operands) or abs(scale) < TINY:
         pre_scale, softmax_scale = scale, 1.0
     else:
         pre_scale, softmax_scale = -1.0 if scale < 0 else None, abs(scale)

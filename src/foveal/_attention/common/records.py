@@ -22,6 +22,7 @@ class Config:
     page_size: int = 0
     fused_exp: bool = False  # see softmax.py
     max_offset: float = 0.0  # P is scaled by 2**max_offset, to use the range of fp8
+    two_level: bool = False  # each block's P V is summed apart, and added to O outside the tensor cores
     fast_tanh: bool = False
     interpreted: bool = False  # Triton's interpreter runs no inline PTX
     precision: str = "ieee"  # of fp32 matrix products
@@ -79,6 +80,7 @@ class SeqlenParams(NamedTuple):
     k_start: Any
     cache_rows: Any
     page_table: Any
+    overfull: bool  # see `Options`
     trim_margin: Any  # if given, queries more than this far before the first key are left out of the sequence
 
 
@@ -124,6 +126,7 @@ class Params(NamedTuple):
     score: ScoreParams
     mask: Any
     dropout: Any
+    compact_stats: bool  # see bwd_preprocess.py
 
 
 class Schedule(NamedTuple):

@@ -5,7 +5,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..problem import MAX_LENGTH
 from .records import SeqlenParams, Vector
+
+LONGEST = tl.constexpr(MAX_LENGTH)
 
 
 class SeqlenInfo(NamedTuple):
@@ -49,11 +52,15 @@ def _extent(offsets: Vector, lengths: Vector, seq_idx: tl.tensor, rows: int) -> 
 def get_seqlen_info(seqlens: SeqlenParams, seq_idx: tl.tensor) -> SeqlenInfo:
     q_start, q_length = _extent(seqlens.cu_seqlens_q, seqlens.q_lengths, seq_idx, seqlens.queries)
     k_start, k_length = _extent(seqlens.cu_seqlens_k, seqlens.k_lengths, seq_idx, seqlens.keys)
+    k_end = k_length
+    if seqlens.overfull:
+        k_end = load_clamped(seqlens.k_lengths, seq_idx, LONGEST)
     if seqlens.k_start is not None:
         padding = load_clamped(seqlens.k_start, seq_idx, k_length)
         k_start += padding
         k_length -= padding
-    diagonal = tl.where(seqlens.top_left != 0, 0, k_length - q_length)
+        k_end -= padding
+    diagonal = tl.where(seqlens.top_left != 0, 0, k_end - q_length)
     if seqlens.trim_margin is not None:
         trimmed = tl.minimum(tl.maximum(-diagonal - seqlens.trim_margin, 0), q_length)
         q_start += trimmed
@@ -62,7 +69,9 @@ def get_seqlen_info(seqlens: SeqlenParams, seq_idx: tl.tensor) -> SeqlenInfo:
     q_batch = seq_idx if seqlens.cu_seqlens_q is None else seq_idx * 0
     k_batch = seq_idx if seqlens.cu_seqlens_k is None else seq_idx * 0
     if seqlens.cache_rows is not None:
-        k_batch = load_clamped(seqlens.cache_rows, seq_idx, seqlens.k_batches - 1)
+        row = tl.load(seqlens.cache_rows.base + seq_idx * seqlens.cache_rows.stride)
+        exists = (row >= 0) & (row < seqlens.k_batches)
+        k_batch, k_length = tl.where(exists, row, 0).to(tl.int32), tl.where(exists, k_length, 0)
     return SeqlenInfo(seq_idx, q_batch, q_start, q_length, k_batch, k_start, k_length, diagonal)
 
 

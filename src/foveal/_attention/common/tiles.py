@@ -8,6 +8,8 @@ import triton.language as tl
 
 from .records import View
 
+FP8_SUM = tl.constexpr(32)  # products that an fp8 MMA sums in its short accumulator, before they are added in fp32
+
 
 @triton.jit
 def row_pointers(view: View, batch: tl.tensor, head: tl.tensor, start: tl.tensor, tile_rows: tl.tensor) -> tl.tensor:
@@ -63,8 +65,20 @@ def matmul_nt(a: tl.tuple, b: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
     """Return a @ b^T as one (M, N) tensor in fp32, from tiles of (M, dim) and (N, dim)."""
     acc = tl.zeros([a[0].shape[0], b[0].shape[0]], tl.float32)
     for i in tl.static_range(len(a)):
-        acc = tl.dot(a[i], tl.trans(b[i].to(a[i].dtype)), acc, cfg.precision)
+        acc = tl.dot(a[i], tl.trans(b[i].to(a[i].dtype)), acc, cfg.precision, max_num_imprecise_acc=FP8_SUM)
     return acc
+
+
+@triton.jit
+def rescale_and_add(acc: tl.tuple, rescale: tl.tensor, p: tl.tensor, v: tl.tuple, cfg: tl.constexpr) -> tl.tuple:
+    """Return acc * rescale + p @ v, with an (M,) `rescale`. The other shapes are as in `matmul_acc`."""
+    if cfg.two_level:
+        tile: tl.tuple = ()
+        for i in tl.static_range(len(acc)):
+            tile += (tl.fma(acc[i], rescale[:, None], tl.dot(p, v[i].to(p.dtype))),)
+        return tile
+    else:
+        return matmul_acc(scaled(acc, rescale[:, None]), p, v, cfg)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
 from ...._runtime.gluon import warpgroup_barrier
+from ...common.bwd_preprocess import zero_past_end
 from ...common.mask import Positions, apply_mask
 from ...common.records import Params, RowStats
 from ...common.scores import (
@@ -134,7 +135,8 @@ def _probabilities(
             scores -= _row_stat(state, tile, pipes, ROW_MAX, cfg)
     if not cfg.fused_exp:
         scores -= _row_stat(state, tile, pipes, ROW_MAX, cfg)
-    return recompute_p(scores, _row_stat(state, tile, pipes, LSE_LOG2, cfg), tile.scales, cfg)
+    p = recompute_p(scores, _row_stat(state, tile, pipes, LSE_LOG2, cfg), tile.scales, cfg)
+    return zero_past_end(p, pos.query, tile.seqlen, params)
 
 
 @gluon.jit
@@ -223,6 +225,7 @@ def _p_and_ds(
     p_dropped, ds = _apply_dropout(p, pos, state.count, tile, pipes, params, cfg), ()
     if cfg.computes_dq_or_dk:
         ds = softmax_backward(p, p_dropped, dp, _row_stat(state, tile, pipes, DELTA, cfg), params)
+        ds = zero_past_end(ds, pos.query, tile.seqlen, params)
         ds = mma.acc_to_operand(softcap_backward(ds, tanh, params), cfg.head_dim_chunks[0], dtype)
     return p_dropped, ds, inner_dov
 

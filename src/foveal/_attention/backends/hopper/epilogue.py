@@ -17,7 +17,6 @@ from ...common.epilogue import store_row_outputs
 from ...common.params import view
 from ...common.records import Params, RowOutputs, View
 from ...common.seqlen import SeqlenInfo, get_extent
-from ...common.softmax import SoftmaxState, finalize
 from ..gluon.intrinsics import no_hoist
 from ..gluon.pipeline import allocate_tiles
 from ..gluon.tma import TmaTensor, sequence_coords, sequence_tma_tensor
@@ -45,7 +44,7 @@ class ForwardEpilogue(NamedTuple):
 
 
 class ForwardResult(NamedTuple):
-    """A warpgroup's results in registers, between `finish_forward` and `store_forward`."""
+    """A warpgroup's results in registers, between `normalise` and `store_forward`."""
 
     out: gl.tuple  # (64, v_dim), normalised
     row_scale: gl.tensor  # (64,), and zero in the rows that saw no key
@@ -73,13 +72,10 @@ def allocate_smem_out(out: gl.tuple, cfg: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def finish_forward(
-    pending_o: gl.tuple, softmax: SoftmaxState, tile: ForwardTile, params: Params, cfg: gl.constexpr
-) -> ForwardResult:
-    """Finalise the softmax while the last P V runs, then wait for it and normalise. V's stage is free on return."""
-    row_scale, row_values = finalize(softmax, tile.work.head, tile.scales, params, cfg)
-    out = [chunk * mma.per_row(row_scale, chunk) for chunk in mma.wait(pending_o)]
-    return ForwardResult(out, row_scale, row_values)
+def normalise(acc_o: gl.tuple, row_results: gl.tuple) -> ForwardResult:
+    """Scale the (64, v_dim) accumulator. `row_results` is what the softmax's `finalize` returned."""
+    row_scale, row_values = row_results
+    return ForwardResult([chunk * mma.per_row(row_scale, chunk) for chunk in acc_o], row_scale, row_values)
 
 
 @gluon.jit

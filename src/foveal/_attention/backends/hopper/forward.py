@@ -14,13 +14,16 @@ from ...._runtime.gluon import warp_specialize
 from ...._runtime.pdl import pdl_wait_and_launch
 from ...common.mask import block_at
 from ...common.records import BlockLists, Params, RowOutputs, Schedule, View
+from ...common.softmax import finalize
 from ..gluon.kv_loader import KVLoader, load_k, load_v, make_k_pipeline, make_v_pipeline
 from ..gluon.pipeline import Pipeline, consumer_release, load_stage, tma_pipeline
 from ..gluon.scheduler import find_work, make_work_pipeline, next_index, next_work, publish_work
 from ..gluon.tma import TmaTensor, load_rows
-from .epilogue import ForwardEpilogue, allocate_smem_out, finish_forward, store_forward
+from . import mma
+from .epilogue import ForwardEpilogue, allocate_smem_out, normalise, store_forward
 from .forward_mainloop import ForwardPipelines, issue_pv, mainloop, skip_steps
 from .mma import ROWS
+from .two_level import two_level_mainloop
 from .work_tile import ForwardTile, first_query, get_forward_tile, kv_head_of, warpgroup_tile
 
 
@@ -91,15 +94,19 @@ def _consumer(
     while work.block >= 0:
         whole = get_forward_tile(work, work_count * cfg.warpgroups + WG, params, block_lists, cfg)
         tile = warpgroup_tile(whole, params, WG, cfg)
-        state = mainloop(count, tile, pipes, params, block_lists, WG, cfg)
-        count, work_count = count + whole.blocks.count, work_count + 1
-
-        pending_o = issue_pv(state, pipes)
-        consumer_release(pipes.q, tile.q_count)
-        result = finish_forward(pending_o, state.softmax, tile, params, cfg)
-        consumer_release(pipes.v, state.count - 1)
+        if cfg.two_level:
+            acc_o, softmax = two_level_mainloop(count, tile, pipes, params, block_lists, WG, cfg)
+            result = normalise(acc_o, finalize(softmax, work.head, tile.scales, params, cfg))
+        else:
+            state = mainloop(count, tile, pipes, params, block_lists, WG, cfg)
+            pending_o = issue_pv(state, pipes)
+            consumer_release(pipes.q, tile.q_count)
+            row_results = finalize(state.softmax, work.head, tile.scales, params, cfg)  # The last P V runs meanwhile.
+            result = normalise(mma.wait(pending_o), row_results)
+            consumer_release(pipes.v, state.count - 1)
         if cfg.skips_masked:
-            skip_steps(pipes, state.count, count, cfg)
+            skip_steps(pipes, count + tile.blocks.count, count + whole.blocks.count, cfg)
+        count, work_count = count + whole.blocks.count, work_count + 1
         store_forward(epilogue, result, tile, params, pipes.q.buffers[0].dtype, WG, cfg)
         work = next_work(work_pipeline, work_count)
     tma.store_wait(0)

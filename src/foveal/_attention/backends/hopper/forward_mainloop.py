@@ -17,7 +17,7 @@ from ...common.softmax import SoftmaxState, init_softmax, online_softmax
 from ..gluon.pipeline import Pipeline, consumer_release, consumer_skip, consumer_wait, stage_buffers
 from . import mma
 from .mma import ROWS
-from .speculative_softmax import add_row_sums, none_overflowed, speculative_exp, thread_row_sums
+from .speculative_softmax import add_row_sums, none_overflowed, raise_row_max, speculative_exp, thread_row_sums
 from .work_tile import ForwardTile, query_positions
 
 
@@ -38,7 +38,7 @@ class LoopState(NamedTuple):
 
 
 @gluon.jit
-def _issue_qk(count: gl.tensor, tile: ForwardTile, pipes: ForwardPipelines) -> gl.tensor:
+def issue_qk(count: gl.tensor, tile: ForwardTile, pipes: ForwardPipelines) -> gl.tensor:
     return mma.issue_ss(stage_buffers(pipes.q, tile.q_count), consumer_wait(pipes.k, count))
 
 
@@ -46,15 +46,13 @@ def _issue_qk(count: gl.tensor, tile: ForwardTile, pipes: ForwardPipelines) -> g
 def issue_pv(state: LoopState, pipes: ForwardPipelines) -> gl.tuple:
     """Issue O += P V for the previous step, and return the pending accumulator."""
     v = consumer_wait(pipes.v, state.count - 1)
-    if v[0].dtype.is_fp8():  # The stage holds V^T.
-        v = mma.transposed(v)
     return mma.issue_rs(state.acc_o, mma.unpacked(state.p, v[0].dtype), v)
 
 
 @gluon.jit
 def _qk_and_pv(state: LoopState, tile: ForwardTile, pipes: ForwardPipelines) -> gl.tuple:
     """Return this step's (64, N) Q K^T, and the previous step's P V, which is still in flight."""
-    pending_s = _issue_qk(state.count, tile, pipes)
+    pending_s = issue_qk(state.count, tile, pipes)
     pending_o = issue_pv(state, pipes)
     return warpgroup_mma_wait(len(pending_o), deps=[pending_s]), pending_o
 
@@ -69,7 +67,7 @@ def _staged_bias(pipes: ForwardPipelines, count: gl.tensor, acc_s: gl.tensor, WG
 
 
 @gluon.jit
-def _scores(
+def masked_scores(
     acc_s: gl.tensor,
     count: gl.tensor,
     step: gl.tensor,
@@ -108,9 +106,9 @@ def _first_step(
 ) -> LoopState:
     """Wait for Q, and take the first block's softmax. There is no P V to overlap with it yet."""
     consumer_wait(pipes.q, tile.q_count)
-    acc_s = warpgroup_mma_wait(0, deps=[_issue_qk(count, tile, pipes)])
+    acc_s = warpgroup_mma_wait(0, deps=[issue_qk(count, tile, pipes)])
     consumer_release(pipes.k, count)
-    scores, pos = _scores(acc_s, count, 0, tile, pipes, params, block_lists, WG, cfg)
+    scores, pos = masked_scores(acc_s, count, 0, tile, pipes, params, block_lists, WG, cfg)
     zeros = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, acc_s.type.layout))
     p, _, softmax = online_softmax(scores, init_softmax(zeros), tile.scales, cfg)
     packed_p = _pack_p(apply_dropout(p, (), pos, tile.seqlen, params, cfg), pipes, cfg)
@@ -131,7 +129,7 @@ def _rescaling_step(
     """Run one step of the usual online softmax, which updates row_max and rescales O."""
     acc_s, pending_o = _qk_and_pv(state, tile, pipes)
     consumer_release(pipes.k, state.count)
-    scores, pos = _scores(acc_s, state.count, step, tile, pipes, params, block_lists, WG, cfg)
+    scores, pos = masked_scores(acc_s, state.count, step, tile, pipes, params, block_lists, WG, cfg)
     p, rescale, softmax = online_softmax(scores, state.softmax, tile.scales, cfg)
     p = apply_dropout(p, (), pos, tile.seqlen, params, cfg)
     acc_o = mma.wait(pending_o)
@@ -143,35 +141,44 @@ def _rescaling_step(
 @gluon.jit
 def _speculative_steps(
     state: LoopState,
-    step: gl.tensor,
     tile: ForwardTile,
     pipes: ForwardPipelines,
     params: Params,
     block_lists: BlockLists,
     WG: gl.constexpr,
     cfg: gl.constexpr,
-) -> gl.tuple:
-    """Run steps without updating row_max until one overflows. Return the state and the next step to run.
-
-    The step that overflowed keeps its K and V stages, for the caller to redo it. Its P must be discarded.
-    """
+) -> LoopState:
+    """Run the steps after the first without updating row_max, and redo any step in which P overflows."""
     count, packed_p, acc_o, softmax = state
-    partial_row_sum, safe = thread_row_sums(mma.zeros((cfg.tile_inner,), pipes.q.buffers[0].dtype)[0]), True
-    while safe & (step < tile.blocks.count):
-        acc_s, pending_o = _qk_and_pv(LoopState(count, packed_p, acc_o, softmax), tile, pipes)
-        scores, pos = _scores(acc_s, count, step, tile, pipes, params, block_lists, WG, cfg)
-        p = speculative_exp(scores, softmax, tile.scales)
-        block_sum = thread_row_sums(p)
-        p = apply_dropout(p, (), pos, tile.seqlen, params, cfg)
-        safe = none_overflowed(block_sum, WG)  # The vote stops ptxas from moving the wait above the softmax.
-        acc_o = mma.wait(pending_o)
-        packed_p = _pack_p(p, pipes, cfg)
-        consumer_release(pipes.k, count, safe)
-        consumer_release(pipes.v, count - 1, safe)
-        partial_row_sum += gl.where(safe, block_sum, 0.0)
-        count += safe.to(gl.int32)
-        step += safe.to(gl.int32)
-    return LoopState(count, packed_p, acc_o, add_row_sums(softmax, partial_row_sum)), step
+    partial_row_sum, step = thread_row_sums(mma.zeros((cfg.tile_inner,), pipes.q.buffers[0].dtype)[0]), 1
+    while step < tile.blocks.count:
+        safe, block_sum = True, partial_row_sum
+        while safe & (step < tile.blocks.count):
+            acc_s, pending_o = _qk_and_pv(LoopState(count, packed_p, acc_o, softmax), tile, pipes)
+            scores, pos = masked_scores(acc_s, count, step, tile, pipes, params, block_lists, WG, cfg)
+            p = speculative_exp(scores, softmax, tile.scales)
+            block_sum = thread_row_sums(p)
+            p = apply_dropout(p, (), pos, tile.seqlen, params, cfg)
+            safe = none_overflowed(block_sum, WG)  # The vote stops ptxas from moving the wait above the softmax.
+            acc_o = mma.wait(pending_o)
+            packed_p = _pack_p(p, pipes, cfg)
+            consumer_release(pipes.k, count, safe)
+            consumer_release(pipes.v, count - 1)
+            partial_row_sum += gl.where(safe, block_sum, 0.0)
+            count += safe.to(gl.int32)
+            step += safe.to(gl.int32)
+        if step < tile.blocks.count:  # The step that overflowed has kept its K stage.
+            acc_s = warpgroup_mma_wait(0, deps=[issue_qk(count, tile, pipes)])
+            consumer_release(pipes.k, count)
+            scores, pos = masked_scores(acc_s, count, step, tile, pipes, params, block_lists, WG, cfg)
+            rescale, softmax = raise_row_max(scores, block_sum, softmax, tile.scales)
+            p = speculative_exp(scores, softmax, tile.scales)
+            partial_row_sum = partial_row_sum * mma.per_row(rescale, partial_row_sum) + thread_row_sums(p)
+            packed_p = _pack_p(apply_dropout(p, (), pos, tile.seqlen, params, cfg), pipes, cfg)
+            acc_o = [chunk * mma.per_row(rescale, chunk) for chunk in acc_o]
+            count += 1
+            step += 1
+    return LoopState(count, packed_p, acc_o, add_row_sums(softmax, partial_row_sum))
 
 
 @gluon.jit
@@ -187,14 +194,7 @@ def mainloop(
     """Run over a tile's key blocks. The caller issues the last P V, and releases Q and the last V stage."""
     state = _first_step(count, tile, pipes, params, block_lists, WG, cfg)
     if cfg.speculative:
-        step = 1
-        while step < tile.blocks.count:
-            state, step = _speculative_steps(state, step, tile, pipes, params, block_lists, WG, cfg)
-            if step < tile.blocks.count:
-                # The previous P V is already in O, so the step is redone with a P of zero.
-                redo = LoopState(state.count, gl.zeros_like(state.p), state.acc_o, state.softmax)
-                state = _rescaling_step(redo, step, tile, pipes, params, block_lists, WG, cfg)
-                step += 1
+        state = _speculative_steps(state, tile, pipes, params, block_lists, WG, cfg)
     else:
         for step in range(1, tile.blocks.count):
             state = _rescaling_step(state, step, tile, pipes, params, block_lists, WG, cfg)

@@ -51,8 +51,9 @@ def zeros(CHUNKS: gl.constexpr, dtype: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def transposed(tile: gl.tuple) -> gl.tuple:
-    return [chunk.permute((1, 0)) for chunk in tile]
+def pinned(values: gl.tensor) -> gl.tensor:
+    """Return fp32 values unchanged, but have them computed here, and not after the next MMA has been issued."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [values], gl.float32, False, 1)
 
 
 @gluon.jit

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import torch
+
 from ...._runtime import Buffer, Device, Plan, minimum
 from ...._runtime.gluon import REGISTERS
 from ...common.bias_grad import plan_bias_grad
 from ...common.block_lists import plan_block_lists
 from ...common.bwd_preprocess import plan_bwd_preprocess
-from ...common.fill_padding import plan_fill_padding
+from ...common.fill_padding import has_padding, plan_fill_padding
 from ...common.params import allocate_dk_dv, allocate_result, make_config, make_params
 from ...common.records import Config, Params, RowStats
 from ...common.tile_scheduler import dkv_heads_per_block, swizzled_schedule
@@ -30,12 +32,13 @@ from .tuning import HopperConfig
 def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, tf32: bool) -> Result:
     params, base = make_params(operands, options), make_config(operands, options, plan.device, min_chunk=64)
     result, row_outputs = allocate_result(plan, operands, keep_stats)
-    plan_fill_padding(plan, params, result.out, row_outputs=row_outputs)
+    counter = plan.empty((1,), torch.int32).unaligned() if has_padding(params) else None
+    plan_fill_padding(plan, params, result.out, row_outputs=row_outputs, counter=counter)
     cfg = tuning.forward_config(base, operands, options, plan.device, _can_stage_bias(operands))
     sources = _forward_sources(plan, operands, params, base, cfg)
     cfg = _fit_forward(cfg, sources, plan.device)
     out = output_tensor(result.out, cfg.v_dim_chunks, cfg.use_tma_store)
-    _launch(plan, hopper_forward, (sources, out, row_outputs), operands, options, params, cfg)
+    _launch(plan, hopper_forward, (sources, out, row_outputs), operands, options, params, cfg, counter=counter)
     return result
 
 

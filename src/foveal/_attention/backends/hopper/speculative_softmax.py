@@ -2,7 +2,8 @@
 
 Any row_max will do that keeps P in range, and that of a work tile's first block nearly always does. So later blocks
 take their exponentials at once, with no maximum, no shuffles and no rescaling of O, which halves the softmax's cost.
-The row sums, which are needed anyway, show whether P overflowed. If it did, the block is redone with rescaling.
+The row sums, which are needed anyway, show whether P overflowed. If it did, the rows concerned raise their row_max, and
+the block is redone. The other rows repeat the same arithmetic, so a row's bits never depend on another row's scores.
 """
 
 from triton.experimental import gluon
@@ -34,6 +35,17 @@ def add_row_sums(softmax: SoftmaxState, partial_row_sum: gl.tensor) -> SoftmaxSt
     """Reduce (M, 4) partial sums across their threads, and add them to the state."""
     row_sum = gl.convert_layout(gl.sum(partial_row_sum, 1), softmax.row_sum.type.layout, assert_trivial=True)
     return SoftmaxState(softmax.row_max, softmax.max_scaled, softmax.row_sum + row_sum)
+
+
+@gluon.jit
+def raise_row_max(scores: gl.tensor, block_sum: gl.tensor, softmax: SoftmaxState, scales: Scales) -> gl.tuple:
+    """Update row_max in the rows whose (M, 4) `block_sum` overflowed. Return the (M,) factor for O, and the state."""
+    overflowed = gl.convert_layout(gl.max(block_sum, 1), softmax.row_max.type.layout, assert_trivial=True) > LIMIT
+    row_max = gl.where(overflowed, gl.maximum(softmax.row_max, gl.max(scores, 1)), softmax.row_max)
+    max_scaled = row_max * exact_scale_log2(row_max, scales.softmax_scale * LOG2E)
+    max_scaled = gl.where(overflowed, max_scaled, softmax.max_scaled)
+    rescale = gl.where(overflowed, gl.exp2(softmax.max_scaled - max_scaled), 1.0)
+    return rescale, SoftmaxState(row_max, max_scaled, softmax.row_sum * rescale)
 
 
 @gluon.constexpr_function

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ...._runtime import Device, KernelTooLargeError, maximum, minimum
+from ...._runtime import Device, KernelTooLargeError, minimum
 from ...common.bwd_preprocess import STATS_PADDING
 from ...common.records import Config
 from ...common.tile_scheduler import make_schedule
-from ...problem import FP8, UNBOUNDED, Operands, Options
+from ...problem import FP8, UNBOUNDED, Operands, Options, longest_sequence
 
 BARRIER_BYTES = 1024  # for the mbarriers, the work pipeline and the arguments of the warp-specialised partitions
 SHORT_ROWS = 256  # keys
@@ -36,12 +36,15 @@ def forward_config(
         warpgroups = 1
     elif _has_short_rows(base, operands, options) and operands.q.dtype != FP8:
         tile_n = 64
+    if base.two_level:  # A chunk of P V needs registers beside all of O.
+        widest = 64 if warpgroups == 3 else 128
+        base = replace(base, v_dim_chunks=(widest, widest)) if base.v_dim_chunks[0] > widest else base
     return HopperConfig(
         **vars(replace(base, tile_outer=64 * warpgroups, tile_inner=tile_n)),
         warpgroups=warpgroups,
         use_tma_store=not staged_bias,
         staged_bias=staged_bias,
-        speculative=base.fused_exp and operands.q.dtype != FP8,  # P has no range to spare in fp8.
+        speculative=base.fused_exp and not base.two_level,
         skips_masked=64 * warpgroups > tile_n and options.right != UNBOUNDED and operands.mask is None,
     )
 
@@ -53,11 +56,11 @@ def _forward_shape(cfg: Config, operands: Operands, options: Options, staged_bia
     if staged_bias:
         fits = cfg.max_padded_dim <= 128 and operands.bias.dtype.itemsize == 2 and not options.dropout_p
         return 2, 128 if fits else 64
-    seen = 0 if options.dropout_p else _keys_seen(operands, options)
+    seen = 0 if options.dropout_p or (cfg.two_level and operands.q.dtype != FP8) else _keys_seen(operands, options)
     if cfg.max_padded_dim <= 64 and seen >= LONG_ROWS:
         return 3, 128
     if operands.q.dtype == FP8:
-        return 2, 64 if options.dropout_p else 128
+        return 3 if cfg.max_padded_dim <= 128 and seen >= LONG_ROWS // 2 else 2, 64 if options.dropout_p else 128
     if cfg.max_padded_dim <= 96 and seen >= 2 * LONG_ROWS:
         return 3, 64
     return 2, 128 if sum(cfg.head_dim_chunks) <= 192 and sum(cfg.v_dim_chunks) <= 128 else 64
@@ -146,12 +149,8 @@ def _loads_per_score(operands: Operands, staged_bias: bool = False) -> bool:
 
 def _keys_seen(operands: Operands, options: Options) -> int:
     """Estimate how many keys a typical query sees."""
-    if operands.cu_seqlens_k is None:
-        queries, keys = operands.q.shape[1], operands.key_positions
-    else:  # The longest sequences hold most of the work.
-        queries = keys = maximum(
-            operands.key_positions // operands.sequences, minimum(options.max_queries, operands.key_positions)
-        )
+    keys = longest_sequence(operands, options)  # The longest sequences hold most of the work.
+    queries = operands.q.shape[1] if operands.cu_seqlens_k is None else keys
     if options.right != UNBOUNDED:
         keys -= minimum(queries, keys) // 2
         if options.left != UNBOUNDED:

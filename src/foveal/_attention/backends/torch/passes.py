@@ -5,11 +5,13 @@ import math
 import torch
 
 from ...problem import BackwardInputs, Gradients, Operands, Options, Result
-from . import blockwise, cpu_kernel
+from . import blockwise, cpu_kernel, regroup
 from .spans import spans_of
 
 
 def forward(operands: Operands, options: Options, keep_stats: bool) -> Result:
+    if regroup.pays(operands, options):
+        return regroup.forward(forward, operands, options, keep_stats)
     spans = spans_of(operands)
     whole = len(spans) == 1 and spans[0].covers(operands)
     if whole and (result := cpu_kernel.forward(operands, options, spans[0], keep_stats)):
@@ -30,6 +32,8 @@ def forward(operands: Operands, options: Options, keep_stats: bool) -> Result:
 
 
 def backward(operands: Operands, options: Options, inputs: BackwardInputs, bias_grad: bool) -> Gradients:
+    if regroup.pays(operands, options):
+        return regroup.backward(backward, operands, options, inputs)
     spans = spans_of(operands)
     whole = len(spans) == 1 and spans[0].covers(operands)
     if whole and (gradients := cpu_kernel.backward(operands, options, spans[0], inputs)):

@@ -1,7 +1,7 @@
 """Cut a batch into spans: runs of sequences whose tokens lie at the same positions."""
 
 from collections.abc import Iterator
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -75,8 +75,8 @@ def spans_of(operands: Operands) -> list[Span]:
             return [whole._replace(bounds=_bounds(operands, queries, keys))]
 
     count = operands.sequences
-    q_slices = _real_tokens(count, queries, operands.cu_seqlens_q, None, operands.q_lengths)
-    k_slices = _real_tokens(count, keys, operands.cu_seqlens_k, operands.k_start, operands.k_lengths)
+    q_slices = _slices(*real_tokens(count, queries, operands.cu_seqlens_q, None, operands.q_lengths))
+    k_slices = _slices(*real_tokens(count, keys, operands.cu_seqlens_k, operands.k_start, operands.k_lengths))
     if operands.cu_seqlens_q is not None:
         spans = [Span(slice(n, n + 1), slice(0, 1), q_slices[n], k_slices[n]) for n in range(count)]
     else:
@@ -88,18 +88,21 @@ def spans_of(operands: Operands) -> list[Span]:
     return [span for span in spans if size(span.queries)]
 
 
-def _real_tokens(
+def real_tokens(
     count: int, length: int, offsets: Tensor | None, starts: Tensor | None, ends: Tensor | None
-) -> list[slice]:
-    def listed(values: Tensor | None, default: int) -> list[int]:
-        return [default] * count if values is None else values.clamp(0, length).tolist()
+) -> tuple[Tensor, Tensor]:
+    """Where each sequence's real tokens start and stop, on the host."""
 
-    slots = [(0, length)] * count if offsets is None else pairwise(listed(offsets, 0))
-    tokens = []
-    for (first, last), start, end in zip(slots, listed(starts, 0), listed(ends, length), strict=True):
-        stop = min(first + end, last)
-        tokens.append(slice(min(first + start, stop), stop))
-    return tokens
+    def read(values: Tensor | None, default: int) -> Tensor:
+        return torch.full((count,), default, device="cpu") if values is None else values.cpu().long().clamp(0, length)
+
+    first, last = (read(None, 0), read(None, length)) if offsets is None else read(offsets, 0).unfold(0, count, 1)
+    stop = (first + read(ends, length)).minimum(last)
+    return (first + read(starts, 0)).minimum(stop), stop
+
+
+def _slices(starts: Tensor, stops: Tensor) -> list[slice]:
+    return list(map(slice, starts.tolist(), stops.tolist()))
 
 
 def _bounds(operands: Operands, queries: int, keys: int) -> Bounds:

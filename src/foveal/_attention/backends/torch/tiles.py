@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...dropout import keep_gain, kept_entries
-from ...problem import UNBOUNDED, Operands, Options
+from ...problem import MAX_LENGTH, UNBOUNDED, Operands, Options, scale_before_tanh
 from .spans import Span, may_read, pieces, shifted, size
 
 
@@ -41,6 +41,10 @@ def broadcast_part(tensor: Tensor, *index: slice) -> Tensor:
     return tensor[tuple(slice(None) if n == 1 else part for n, part in zip(tensor.shape, index, strict=False))]
 
 
+def _either(a: Tensor | None, b: Tensor | None) -> Any:
+    return b if a is None else a if b is None else a | b
+
+
 class Block:
     """Some queries of a span, with all their heads."""
 
@@ -51,8 +55,11 @@ class Block:
         # Integers, or tensors with an entry for each sequence.
         bounds: Any = span.bounds or (span.queries.stop, span.keys.start, span.keys.stop)
         self.q_end, self.k_start, self.k_end = bounds
+        k_end = self.k_end
+        if options.overfull:
+            k_end = operands.k_lengths[span.sequences].clamp(0, MAX_LENGTH).view(-1, 1, 1, 1)
         # From a query's position in its tensor to the key that it sits on, counted from the sequence's first.
-        self.to_diagonal = -span.queries.start if options.top_left else self.k_end - self.k_start - self.q_end
+        self.to_diagonal = -span.queries.start if options.top_left else k_end - self.k_start - self.q_end
 
     def outside(self) -> Tensor | None:
         """The rows that are padding."""
@@ -63,27 +70,22 @@ class Block:
         return self._widened(tensor[self.span.batch, self.queries], descale).contiguous()
 
     def load_keys(self, tensor: Tensor, descale: Tensor | None, keys: slice) -> Tensor:
-        """Of K or V, with zeros for padding. The result may be a view of it."""
-        table, cache_rows, sequences = self.operands.page_table, self.operands.cache_rows, self.span.sequences
-        if table is not None:
-            positions, (pages, page_size) = self._positions(keys), tensor.shape[:2]
-            tile = tensor[table[sequences][:, positions // page_size].clamp(0, pages - 1), positions % page_size]
-        elif cache_rows is not None:
-            tile = tensor[cache_rows[sequences].clamp(0, tensor.shape[0] - 1), keys]
-        else:
+        """Of K or V, with zeros for the keys that do not exist. The result may be a view of it."""
+        if (rows := self._cache_rows(keys)) is None:
             tile = tensor[self.span.key_batch(self.operands), keys]
-        tile = self._widened(tile, descale)
-        return tile if self.span.bounds is None else tile.masked_fill(self._padding(keys).mT, 0)
+        else:
+            tile = tensor[rows.clamp(0, tensor.shape[0] - 1), self._positions(keys) % tensor.shape[1]]
+        tile, absent = self._widened(tile, descale), self._absent(keys)
+        return tile if absent is None else tile.masked_fill(absent.mT, 0)
 
     def tiles(self) -> Iterator[tuple[slice, Tensor | None]]:
         """The keys of each tile that may hold something visible, and what is hidden in it."""
         mask = self.operands.mask
         for stretch in self._stretches():
             for keys in pieces(stretch, self.width):
-                hidden = None if self._wholly_in_range(keys) else self._out_of_range(keys)
+                hidden = _either(None if self._wholly_in_range(keys) else self._out_of_range(keys), self._absent(keys))
                 if mask is not None:
-                    masked = ~broadcast_part(mask, *self.rows, keys)
-                    hidden = masked if hidden is None else hidden | masked
+                    hidden = _either(hidden, ~broadcast_part(mask, *self.rows, keys))
                     if may_read(hidden) and hidden.all():
                         continue
                 yield keys, hidden
@@ -91,7 +93,7 @@ class Block:
     def capped_scores(self, q: Tensor, k: Tensor) -> Tensor:
         scores, softcap = self.product(q, k.mT), self.options.softcap
         if softcap:
-            return scores.mul_(self.options.scale / softcap).tanh_().mul_(softcap)
+            return scores.mul_(scale_before_tanh(self.options)).tanh_().mul_(softcap)
         return scores.mul_(self.options.scale)
 
     def finish_scores(self, scores: Tensor, keys: slice, hidden: Tensor | None) -> Tensor:
@@ -135,13 +137,31 @@ class Block:
         """`d` down the rows and `j` along the columns."""
         return self._positions(self.queries)[:, None] + self.to_diagonal, self._positions(keys) - self.k_start
 
-    def _padding(self, keys: slice) -> Tensor:
-        positions = self._positions(keys)
-        return (positions < self.k_start) | (positions >= self.k_end)
+    def _cache_rows(self, keys: slice) -> Tensor | None:
+        """Each key's page, or its row of the cache: `(sequences, keys or 1)`."""
+        table, cache_rows, sequences = self.operands.page_table, self.operands.cache_rows, self.span.sequences
+        if table is not None:
+            return table[sequences][:, self._positions(keys) // self.operands.k.shape[1]]
+        return None if cache_rows is None else cache_rows[sequences, None]
+
+    def _absent(self, keys: slice) -> Tensor | None:
+        """The keys that are padding, or whose page or row does not exist or may have been freed."""
+        positions, absent = self._positions(keys), None
+        if self.span.bounds is not None:
+            absent = (positions < self.k_start) | (positions >= self.k_end)
+        if (rows := self._cache_rows(keys)) is not None:
+            missing = ((rows < 0) | (rows >= self.operands.k.shape[0])).expand(-1, size(keys))
+            absent = _either(absent, missing[:, None, None])
+        if self.operands.page_table is not None:
+            _, left, _, sink_tokens, chunk, *_ = self.options
+            first, j = self.queries.start + self.to_diagonal, positions - self.k_start
+            absent = absent if left == UNBOUNDED else absent | ((j < first - left) & (j >= sink_tokens))
+            absent = absent | (j // chunk < first // chunk) if chunk else absent
+        return absent
 
     def _stretches(self) -> list[slice]:
         """The keys that some query's window and chunk reach: those among the sink tokens, and the rest."""
-        if self.span.bounds is not None:
+        if isinstance(self.to_diagonal, Tensor) or self.span.bounds is not None:
             return [self.span.keys]
         _, left, right, sink_tokens, chunk, *_ = self.options
         first, last = self.queries.start + self.to_diagonal, self.queries.stop - 1 + self.to_diagonal
@@ -155,7 +175,7 @@ class Block:
         return [shifted(stretch, self.k_start) for stretch in stretches]
 
     def _wholly_in_range(self, keys: slice) -> bool:
-        if self.span.bounds is not None:
+        if isinstance(self.to_diagonal, Tensor) or self.span.bounds is not None:
             return False
         _, left, right, sink_tokens, chunk, *_ = self.options
         d, j = shifted(self.queries, self.to_diagonal), shifted(keys, -self.k_start)
@@ -169,7 +189,7 @@ class Block:
         _, left, right, sink_tokens, chunk, *_ = self.options
         d, j = self._coordinates(keys)
         outside = self.outside()
-        hidden = j < 0 if outside is None else outside | self._padding(keys)
+        hidden = j < 0 if outside is None else outside
         if right != UNBOUNDED:
             hidden = hidden | (j > d + right)
         if left != UNBOUNDED:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ...common import tiles
-from ...common.bwd_preprocess import load_row_stats, row_stats_offset
+from ...common.bwd_preprocess import load_row_stats, row_stats_offset, zero_past_end
 from ...common.mask import Positions, apply_mask, block_at, get_block_range
 from ...common.records import BlockLists, Params, RowStats, Schedule, View
 from ...common.scores import (
@@ -100,8 +100,10 @@ def attention_backward(
             if needs_mask:
                 scores = apply_mask(scores, pos, seqlen, params, cfg)
             p = recompute_p(scores - row_max, lse_log2, scales, cfg)
+            p = zero_past_end(p, pos.query, seqlen, params)
             p_dropped = apply_dropout(p, (), pos, seqlen, params, cfg)
             ds = softmax_backward(p, p_dropped, tiles.matmul_nt(outer_dov, inner_dov, cfg), delta, params)
+            ds = zero_past_end(ds, pos.query, seqlen, params)
             if dv is not None:
                 acc_dv = tiles.matmul_acc(acc_dv, p_dropped.to(inner_dov[0].dtype), inner_dov, cfg)
             if dq_or_dk is not None:

@@ -6,8 +6,8 @@ import triton.language as tl
 from ...._runtime.pdl import pdl_wait_and_launch
 from ...common import tiles
 from ...common.epilogue import store_output, store_row_outputs
-from ...common.mask import Positions, apply_mask, block_at, get_block_range
-from ...common.records import BlockLists, Params, RowOutputs, Schedule, SeqlenParams, View
+from ...common.mask import Positions, apply_mask, block_at, get_block_range, within_reach
+from ...common.records import BlockLists, Params, RowOutputs, Schedule, View
 from ...common.scores import apply_bias, apply_dropout, apply_softcap, get_scales
 from ...common.seqlen import SeqlenInfo, get_seqlen_info
 from ...common.softmax import finalize, init_softmax, online_softmax
@@ -17,17 +17,19 @@ from ...common.tile_scheduler import get_work_tile, query_and_head
 
 @triton.jit
 def _key_rows(
-    k: View, v: View, head: tl.tensor, start: tl.tensor, seqlen: SeqlenInfo, seqlens: SeqlenParams, cfg: tl.constexpr
+    k: View, v: View, head: tl.tensor, start: tl.tensor, seqlen: SeqlenInfo, params: Params, cfg: tl.constexpr
 ) -> tl.tuple:
-    """Return (N,) pointers to the rows of K and of V from `start`, and which of them lie inside the sequence."""
+    """Return (N,) pointers to the rows of K and of V from `start`, and which of those keys exist."""
     tile_rows = tl.arange(0, cfg.tile_inner)
     valid = start + tile_rows < seqlen.k_length
     batch, first = seqlen.k_batch, seqlen.k_start + start
-    if seqlens.page_table is not None:
-        table = seqlens.page_table
+    if params.seqlens.page_table is not None:
+        table = params.seqlens.page_table
+        valid &= within_reach(start + tile_rows, seqlen, params.local)
         position = (first + tile_rows).to(tl.uint32)
         entries = table.base + seqlen.seq_idx * table.stride + (position // cfg.page_size) * table.column_stride
-        batch = tl.minimum(tl.maximum(tl.load(entries, valid, 0), 0), seqlens.k_batches - 1)
+        batch = tl.load(entries, valid, -1)
+        valid = (batch >= 0) & (batch < params.seqlens.k_batches)
         first, tile_rows = first * 0, position % cfg.page_size
     return (
         tiles.row_pointers(k, batch, head, first, tile_rows),
@@ -70,17 +72,19 @@ def attention_forward(
     acc_o = tiles.zeros(cfg.tile_outer, cfg.v_dim_chunks)
     for step in range(first_step, last_step):
         start, needs_mask = block_at(blocks, step, block_lists, cfg)
-        k_rows, v_rows, valid = _key_rows(k, v, kv_head, start, seqlen, params.seqlens, cfg)
+        k_rows, v_rows, valid = _key_rows(k, v, kv_head, start, seqlen, params, cfg)
         key = start + tl.arange(0, cfg.tile_inner)
         pos = Positions(query[:, None], key[None, :], work.head if cfg.pack_gqa == 1 else head[:, None])
         acc_s = tiles.matmul_nt(queries, tiles.load(k_rows, valid, k.dim, cfg.head_dim_chunks, cfg.dim), cfg)
         scores = apply_bias(apply_softcap(acc_s, scales, params, cfg), None, pos, seqlen, scales, params)
         if needs_mask:
             scores = apply_mask(scores, pos, seqlen, params, cfg)
+        if params.seqlens.page_table is not None:
+            scores = tl.where(valid[None, :], scores, float("-inf"))
         p, rescale, softmax = online_softmax(scores, softmax, scales, cfg)
         p = apply_dropout(p, (), pos, seqlen, params, cfg)
         values = tiles.load(v_rows, valid, v.dim, cfg.v_dim_chunks, cfg.v_dim)
-        acc_o = tiles.matmul_acc(tiles.scaled(acc_o, rescale[:, None]), p.to(queries[0].dtype), values, cfg)
+        acc_o = tiles.rescale_and_add(acc_o, rescale, p.to(queries[0].dtype), values, cfg)
 
     if partials is None:
         row_scale, row_values = finalize(softmax, head, scales, params, cfg)

@@ -35,7 +35,7 @@ TRITON = Backend(
     features=frozenset({
         "bias", "sink_logits", "mask", "alibi_slopes", "q_descale", "k_descale", "v_descale", "dropout_keys",
         "cu_seqlens_q", "cu_seqlens_k", "q_lengths", "k_lengths", "k_start", "page_table", "cache_rows",
-        "left", "right", "sink_tokens", "chunk", "top_left", "softcap", "dropout_p", "deterministic",
+        "left", "right", "sink_tokens", "chunk", "top_left", "softcap", "dropout_p", "deterministic", "overfull",
     }),
     limits=_limits,
     priority=_priority,

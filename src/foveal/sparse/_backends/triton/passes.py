@@ -3,8 +3,6 @@
 import functools
 from typing import Any
 
-from torch import Tensor
-
 from ...._runtime import Buffer, Plan, buffers_of, device_of, tf32_allowed
 from ..._csr import CsrIndices, transposed
 from . import plans, schedules, tuning
@@ -16,15 +14,15 @@ def sddmm(plan: Plan, a: Buffer, b: Buffer, csr: CsrIndices, strategy: str) -> B
         tile = tuning.sddmm_tile(dim, a.dtype, tf32_allowed())
         tile_stats = csr.cached(schedules.tile_stats, tile.height, tile.width)
         if strategy == "tiles" or tuning.sddmm_prefers_tiles(csr.nnz, tile_stats, tile):
-            schedule = buffers_of(plan, csr.cached(schedules.tiles_and_entries, tile.height, tile.width))
-            return plans.tiled_sddmm(plan, a, b, *schedule, csr.nnz, tile_stats, tile)
+            tiles, entries = buffers_of(plan, csr.cached(schedules.tiles_and_entries, tile.height, tile.width))
+            return plans.tiled_sddmm(plan, a, b, tiles, entries, csr.nnz, tile_stats, tile)
     cfg, panels = tuning.sddmm_config(csr, dim, a.dtype, a.has_aligned_rows and b.has_aligned_rows, plan.device)
     table = plan.constant(csr.cached(schedules.sddmm_segments, cfg.slots, cfg.rows_per_block, panels))
     return plans.gathered_sddmm(plan, a, b, table, csr.nnz, cfg)
 
 
 def spmm(plan: Plan, values: Buffer, dense: Buffer, csr: CsrIndices) -> Buffer:
-    return plans.spmm(plan, values, dense, *buffers_of(plan, _row_segments(csr)), csr.height)
+    return plans.spmm(plan, values, dense, *_row_segments(plan, csr), csr.height)
 
 
 def softmax(plan: Plan, values: Buffer, csr: CsrIndices) -> Buffer:
@@ -37,9 +35,8 @@ def softmax_backward(plan: Plan, out: Buffer, grad: Buffer, csr: CsrIndices) -> 
 
 def attention(plan: Plan, q: Buffer, k: Buffer, v: Buffer, csr: CsrIndices, scale: float, strategy: str) -> Any:
     if tile := _attention_tile(q, v, csr, strategy, False):
-        schedule = buffers_of(plan, csr.cached(schedules.tiles_and_masks, tile.height, tile.width))
-        return plans.tiled_forward(plan, q, k, v, *schedule, scale, tile)
-    return plans.gathered_forward(plan, q, k, v, *buffers_of(plan, _row_segments(csr)), scale)
+        return plans.tiled_forward(plan, q, k, v, *_tiles_and_masks(plan, csr, tile), scale, tile)
+    return plans.gathered_forward(plan, q, k, v, *_row_segments(plan, csr), scale)
 
 
 def attention_backward(
@@ -48,14 +45,18 @@ def attention_backward(
 ) -> Any:  # fmt: skip
     saved, transpose = (q, k, v, out, stats, dout), csr.cached(transposed)[0]
     if tile := _attention_tile(q, v, csr, strategy, True):
-        sides = [side.cached(schedules.tiles_and_masks, tile.height, tile.width) for side in (csr, transpose)]
-        return tuple(plans.tiled_backward(plan, *saved, *buffers_of(plan, sides), scale, tile))
-    segments = buffers_of(plan, (*_row_segments(csr), *_row_segments(transpose)))
+        sides = _tiles_and_masks(plan, csr, tile), _tiles_and_masks(plan, transpose, tile)
+        return tuple(plans.tiled_backward(plan, *saved, *sides, scale, tile))
+    segments = (*_row_segments(plan, csr), *_row_segments(plan, transpose))
     return tuple(plans.gathered_backward(plan, *saved, *segments, scale))
 
 
-def _row_segments(csr: CsrIndices) -> tuple[Tensor, schedules.RowSegments]:
-    return csr.columns, csr.cached(schedules.row_segments)
+def _row_segments(plan: Plan, csr: CsrIndices) -> tuple[Buffer, schedules.RowSegments]:
+    return buffers_of(plan, (csr.columns, csr.cached(schedules.row_segments)))
+
+
+def _tiles_and_masks(plan: Plan, csr: CsrIndices, tile: tuning.Tile) -> tuple[schedules.Tiles, Buffer]:
+    return buffers_of(plan, csr.cached(schedules.tiles_and_masks, tile.height, tile.width))
 
 
 def _attention_tile(q: Buffer, v: Buffer, csr: CsrIndices, strategy: str, backward: bool) -> tuning.Tile | None:
