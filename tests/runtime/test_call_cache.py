@@ -13,7 +13,7 @@ from foveal._attention import checks, dispatch
 from foveal._attention.cache import checks as cache_checks
 from foveal._attention.cache.api import CacheKeywords
 from foveal._attention.options import AttentionKeywords, with_options
-from foveal._runtime import maximum, minimum
+from foveal._runtime import call_eagerly, maximum, minimum, planned
 from foveal._runtime.codegen import Namespace
 from foveal._runtime.replay import bind_of
 from foveal._runtime.sizes import Size, SizeTrace, source_of
@@ -120,3 +120,17 @@ def test_sizes_that_pass_the_guards_give_what_the_host_code_would():
             served += bind(sizes) is not None
             assert bind(sizes) in (None, (_host_code(*sizes),))
     assert served > 250
+
+
+def test_a_plan_knows_whether_one_tensor_starts_with_the_next():
+    seen = []
+
+    @planned
+    def look(k, v):
+        call_eagerly(lambda _, found: seen.append(found), k, k.buffer.starts_with(v.buffer))
+
+    k = torch.empty(4, 16, 1, 24)
+    views = k[..., :16], torch.empty_like(k)[..., :16], k[..., 8:], k[:, :, :, :16:2]
+    for v in views * 2:
+        look(k, v)
+    assert seen == [True, False, False, False] * 2

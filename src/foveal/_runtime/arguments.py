@@ -57,6 +57,7 @@ class Buffer:
     dtype: torch.dtype
     misalignment: int = 0  # the slot's address modulo 16
     offset: int = 0  # in elements
+    aliases_previous: bool = False  # the slot has four axes, and the address of the one before it
 
     @property
     def ndim(self) -> int:
@@ -76,6 +77,13 @@ class Buffer:
         """Whether the last axis is dense, and each row starts and ends on a multiple of 16 bytes."""
         steps, vector = (*self.strides[:-1], self.shape[-1]), 16 // self.dtype.itemsize
         return self.aligned and self.strides[-1] == 1 and all(n % vector == 0 for n in steps)
+
+    def starts_with(self, other: "Buffer") -> bool:
+        """Whether `other` is a view of this one's first channels. It is seen only as the next tensor of a call."""
+        if not (other.slot == self.slot + 1 and other.aliases_previous and other.dtype == self.dtype):
+            return False
+        same_layout = (other.offset, other.strides, other.shape[:-1]) == (self.offset, self.strides, self.shape[:-1])
+        return same_layout and other.shape[-1] <= self.shape[-1]
 
     def unaligned(self) -> "Buffer":
         """For a tensor whose alignment varies and gains nothing: one compiled kernel then serves both."""

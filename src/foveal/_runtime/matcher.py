@@ -72,6 +72,7 @@ def matcher_of(args: Args, kwargs: Kwargs, bindings: dict[Any, Any], unbound: Ca
     name, miss = names.name, names.name(MISS, "miss")
     lines = [f"if len(args) != {len(args)} or len(kwargs) != {len(kwargs)}: return {miss}"]
     guards, sizes, inputs = _mode_guards(names, inputs_of((args, *kwargs.values()))), [], []
+    tensors: list[str] = []
 
     def visit_all(variable: str, values: Any, source: str) -> None:
         variables = [f"{variable}_{i}" for i in range(len(values))]
@@ -83,7 +84,12 @@ def matcher_of(args: Args, kwargs: Kwargs, bindings: dict[Any, Any], unbound: Ca
         kind = name(type(value), type(value).__name__)
         if isinstance(value, Tensor):
             guards.append(f"{name(tensor_guard(value), 'guard')}({variable})")
-            sizes.extend([f"{variable}.shape", f"{variable}.stride()", f"{variable}.data_ptr() & 15"])
+            sizes.extend(
+                [f"{variable}.shape", f"{variable}.stride()", f"({variable}_at := {variable}.data_ptr()) & 15"]
+            )
+            if value.ndim == 4:
+                sizes.append(f"{variable}_at == {tensors[-1]}_at" if tensors else "False")
+            tensors.append(variable)
             inputs.append(variable)
         elif isinstance(value, ComparedByIdentity):
             lines.append(f"if {variable} is not {name(weakref.ref(value))}() or {variable} is None: return {miss}")
@@ -131,6 +137,7 @@ def traced_arguments(plan: Plan, trace: SizeTrace, args: Args, kwargs: Kwargs) -
     """The arguments with placeholders for tensors and symbolic sizes for integers, and the inputs among them."""
     targets: list[str] = []
     inputs: list[Any] = []
+    addresses: list[int] = []
 
     def symbolic(value: Any, variable: str) -> Any:
         if isinstance(value, int):
@@ -144,7 +151,10 @@ def traced_arguments(plan: Plan, trace: SizeTrace, args: Args, kwargs: Kwargs) -
 
     def visit(value: Any) -> Any:
         if isinstance(value, Tensor):
-            buffer = plan.input(read(value.shape), read(value.stride()), value.dtype, read(value.data_ptr() & 15))
+            shape, strides, misalignment = read(value.shape), read(value.stride()), read(value.data_ptr() & 15)
+            aliases = value.ndim == 4 and read(bool(addresses) and addresses[-1] == value.data_ptr())
+            addresses.append(value.data_ptr())
+            buffer = plan.input(shape, strides, value.dtype, misalignment=misalignment, aliases_previous=aliases)
             inputs.append(Placeholder(plan, buffer, value.device, value.requires_grad))
             return inputs[-1]
         if isinstance(value, ComparedByIdentity):

@@ -7,6 +7,7 @@ once for each class of sizes. So a plan can also be made and compiled for a GPU 
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -44,13 +45,15 @@ class Plan:
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
 
-    def input(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, misalignment: int = 0) -> Buffer:
-        """Stand in for a tensor that each run is given."""
-        return Buffer(next(self._slots), tuple(shape), tuple(strides), dtype, misalignment)
+    def input(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, **address: Any) -> Buffer:
+        """Stand in for a tensor that each run is given. `address` holds what `Buffer` knows of that."""
+        return Buffer(next(self._slots), tuple(shape), tuple(strides), dtype, **address)
 
     def constant(self, tensor: Tensor) -> Buffer:
         """Stand in for a tensor that is the same in every run."""
-        buffer = self.input(tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % 16)
+        buffer = self.input(tensor.shape, tensor.stride(), tensor.dtype, misalignment=tensor.data_ptr() % 16)
+        if (previous := self.constants.get(buffer.slot - 1)) is not None and _start_of(previous) == _start_of(tensor):
+            buffer = replace(buffer, aliases_previous=True)
         self.constants[buffer.slot] = tensor
         return buffer
 
@@ -91,3 +94,8 @@ class Plan:
         except KernelCompileError:
             self.steps, self.allocations = steps, allocations
             raise
+
+
+def _start_of(tensor: Tensor) -> tuple[Any, int]:
+    """This serves meta tensors too, whose addresses are all zero."""
+    return tensor.untyped_storage(), int(tensor.storage_offset())
