@@ -2,5 +2,6 @@
 
 from ._attention import ring_attention
 from ._ring import Ring
+from ._ulysses import ulysses_attention
 
-__all__ = ["Ring", "ring_attention"]
+__all__ = ["Ring", "ring_attention", "ulysses_attention"]

@@ -1,97 +1,96 @@
 """Ring attention: the public function, and the operators that let PyTorch's tracers see it."""
 
-from typing import Any, Literal, TypedDict, overload
+import math
+from typing import Any, Literal, overload
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import Unpack
 
-from .._attention.internal import FLOATS, UNBOUNDED, BackwardInputs, Options, normalise
+from .._attention.internal import FLOATS, BackwardInputs
 from .._runtime import Operator
 from . import _passes
+from ._arguments import (
+    SETTINGS_SCHEMA,
+    Offsets,
+    RingKeywords,
+    Settings,
+    check_ranks_agree,
+    group_named,
+    normalised,
+    settings_of,
+    spelled_out,
+)
+from ._calls import Schedule
+from ._dropout import joined_keys, split_keys
 from ._layout import Layout
 from ._ring import Ring
 
 
-class RingKeywords(TypedDict, total=False):
-    """For type checkers."""
-
-    causal: bool
-    scale: float | None
-    softcap: float | None
-    deterministic: bool | None
-    backend: str | None
-
-
 @overload
 def ring_attention(
-    q: Tensor, k: Tensor, v: Tensor, ring: Ring, *, return_lse: Literal[False] = False, **options: Unpack[RingKeywords]
-) -> Tensor: ...
+    q: Tensor, k: Tensor, v: Tensor, ring: Ring, *, cu_seqlens: Offsets = None, return_lse: Literal[False] = False,
+    **options: Unpack[RingKeywords],
+) -> Tensor: ...  # fmt: skip
 @overload
 def ring_attention(
-    q: Tensor, k: Tensor, v: Tensor, ring: Ring, *, return_lse: Literal[True], **options: Unpack[RingKeywords]
-) -> tuple[Tensor, Tensor]: ...
+    q: Tensor, k: Tensor, v: Tensor, ring: Ring, *, cu_seqlens: Offsets = None, return_lse: Literal[True],
+    **options: Unpack[RingKeywords],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 @overload
 def ring_attention(
-    q: Tensor, k: Tensor, v: Tensor, ring: Ring, *, return_lse: bool, **options: Unpack[RingKeywords]
-) -> Tensor | tuple[Tensor, Tensor]: ...
+    q: Tensor, k: Tensor, v: Tensor, ring: Ring, *, cu_seqlens: Offsets = None, return_lse: bool,
+    **options: Unpack[RingKeywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
+@spelled_out(RingKeywords)
 def ring_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     ring: Ring,
     *,
-    causal: bool = False,
-    scale: float | None = None,
-    softcap: float | None = None,
+    cu_seqlens: Offsets = None,
     return_lse: bool = False,
-    deterministic: bool | None = None,
-    backend: str | None = None,
+    **options: Unpack[RingKeywords],
 ) -> Tensor | tuple[Tensor, Tensor]:
     """This rank's shard of `foveal.attention` over the whole sequence, given its shards of Q, K and V.
 
     Every rank of the ring must make the call, and run its backward pass, with the same batch size, heads, dims,
-    dtype and options. The options are those of `foveal.attention`. The LSE's tokens lie along its last axis.
+    dtype and options. The options are those of `foveal.attention`, and describe the whole sequence. The LSE's tokens
+    lie along its last axis. Each rank gets its own queries' share of the gradient of `sink_logits`.
+
+    Args:
+        cu_seqlens: The offsets of packed documents in the whole sequence. Shards are then `(tokens, heads, dim)`, or
+            have a batch of one. Offsets on the host, as a list or a CPU tensor, save the transfers that no query needs.
     """
-    if not isinstance(ring, Ring):
-        raise TypeError(f"ring must be a foveal.distributed.Ring, got {type(ring).__name__}")
-    operands, options = normalise(
-        q,
-        k,
-        v,
-        autocast=True,
-        causal=causal,
-        scale=scale,
-        softcap=softcap,
-        deterministic=deterministic,
-        backend=backend,
+    for name in "bias", "descale", "sequences":
+        if options.get(name) is not None:
+            raise NotImplementedError(f"ring_attention does not take {name}, but ulysses_attention does")
+    shards, whole, call_options = normalised("ring_attention", q, k, v, ring, cu_seqlens, options)
+    if shards.k.dtype not in FLOATS:
+        raise TypeError(f"k and v must be fp16, bf16, fp32 or fp64 in a ring, got {shards.k.dtype}")
+    dropout_keys = whole.dropout_keys
+    if dropout_keys is not None:
+        rows, columns = split_keys(dropout_keys, whole.lse_shape)
+        dropout_keys = joined_keys(ring.shard(rows, -1), columns)
+    settings = settings_of(ring, shards, call_options, options.get("causal", False))._replace(
+        mask=whole.mask, alibi_slopes=whole.alibi_slopes, sink_logits=whole.sink_logits, dropout_keys=dropout_keys
     )
-    if operands.k.dtype not in FLOATS:
-        raise TypeError(f"k and v must be fp16, bf16, fp32 or fp64 in a ring, got {operands.k.dtype}")
-    ring._check_shard("q", q, 1)
-    ring._check_shard("k", k, 1)
-    out, lse = _forward(
-        *operands[:3], ring.group.group_name, ring.length,
-        bool(causal), options.scale, options.softcap, options.deterministic, options.backend,
-    )  # fmt: skip
+    out, lse = _forward(*shards[:3], *settings)
+    if q.ndim == 3:
+        out, lse = out.squeeze(0), lse.squeeze(0)
     return (out, lse) if return_lse else out
 
 
-_SETTINGS = "str group, SymInt length, bool causal, float scale, float softcap, bool deterministic, str backend"
-
-
-def _resolved(
-    name: Any, length: int, causal: bool, scale: float, softcap: float, deterministic: bool, backend: str
-) -> tuple[Options, Layout, dist.ProcessGroup]:
-    group = dist.distributed_c10d._resolve_process_group(name)
-    right = 0 if causal else UNBOUNDED
-    options = Options(scale, right=right, softcap=softcap, deterministic=deterministic, backend=backend)
-    return options, Layout(length, group.size()), group
+def _scheduled(q: Tensor, settings: Settings) -> tuple[Schedule, dist.ProcessGroup]:
+    group = group_named(settings.group)
+    return Schedule(q, settings, Layout(settings.length, group.size()), group.rank()), group
 
 
 def _run_forward(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
-    return _passes.forward(q, k, v, *_resolved(*settings))
+    check_ranks_agree("ring_attention", q, k, v, Settings(*settings))
+    return _passes.forward(q, k, v, *_scheduled(q, Settings(*settings)))
 
 
 def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
@@ -103,27 +102,44 @@ def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> tuple[Tens
 def _run_backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *settings: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return _passes.backward(q, k, v, BackwardInputs(dout, dlse, out, lse, None), *_resolved(*settings))
+    return _passes.backward(q, k, v, BackwardInputs(dout, dlse, out, lse, None), *_scheduled(q, Settings(*settings)))
 
 
 def _fake_backward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
+_FIRST_TENSOR = Settings._fields.index("cu_seqlens")
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.settings = inputs[3:]
-    ctx.save_for_backward(*inputs[:3], *output)
+    settings = Settings(*inputs[3:])
+    ctx.numbers = settings[:_FIRST_TENSOR]
+    ctx.sink_grad = settings.sink_logits is not None and settings.sink_logits.requires_grad
+    ctx.save_for_backward(*inputs[:3], *output, *settings[_FIRST_TENSOR:])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    q, k, v, out, lse = ctx.saved_tensors
-    return _backward(q, k, v, out, lse, torch.zeros_like(out) if dout is None else dout, dlse, *ctx.settings)
+    q, k, v, out, lse, *tensors = ctx.saved_tensors
+    settings, dout = Settings(*ctx.numbers, *tensors), torch.zeros_like(out) if dout is None else dout
+    gradients = _backward(q, k, v, out, lse, dout, dlse, *settings)
+    if not ctx.sink_grad:
+        return gradients
+    dsink = _sink_gradient(settings.sink_logits, out, lse, dout, dlse)
+    return *gradients, *[dsink if name == "sink_logits" else None for name in Settings._fields]
+
+
+def _sink_gradient(logits: Any, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None) -> Tensor:
+    """It needs no keys. Rows outside every document have no sink logit, and their gradients may hold anything."""
+    delta = (dout.to(lse.dtype) * out).sum(-1).mT
+    terms = (logits.to(lse.dtype)[:, None] - lse).exp() * (-delta if dlse is None else dlse - delta)
+    return terms.masked_fill(lse == -math.inf, 0).sum((0, 2)).to(logits.dtype)
 
 
 _forward = Operator(
     "ring_attention",
-    f"(Tensor q, Tensor k, Tensor v, {_SETTINGS}) -> (Tensor, Tensor)",
+    f"(Tensor q, Tensor k, Tensor v, {SETTINGS_SCHEMA}) -> (Tensor, Tensor)",
     _run_forward,
     _fake_forward,
     save=_save,
@@ -131,7 +147,7 @@ _forward = Operator(
 )
 _backward = Operator(
     "ring_attention_backward",
-    f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_SETTINGS})"
+    f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {SETTINGS_SCHEMA})"
     " -> (Tensor, Tensor, Tensor)",
     _run_backward,
     _fake_backward,

@@ -1,26 +1,37 @@
-"""Pass tensors one rank along the ring, in the background."""
+"""Pass tensors between the ranks of a group."""
 
 from collections.abc import Sequence
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 
-class Transfer:
-    """Sends `tensors` to the next rank, and receives their like, with `tokens` tokens each, from the one before.
+def staging_device(device: torch.device, group: dist.ProcessGroup) -> torch.device:
+    """Where a tensor of this device must lie to be sent. gloo sends only host memory."""
+    on_gloo = f"{device.type}:gloo" in dist.get_backend_config(group).split(",")
+    return torch.device("cpu") if on_gloo else device
 
-    Transfers are matched by the order in which they start, which is the same on every rank.
+
+class Transfer:
+    """Sends `tensors` to the rank so far ahead, and receives their like, with `tokens` tokens each, from as far behind.
+
+    It runs in the background. Transfers are matched by the order in which they start, which is the same on every rank.
+    A rank with nothing to move takes no part, which is allowed only after the group's first collective. That one is
+    `check_agreement`.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], tokens: int, group: dist.ProcessGroup) -> None:
+    def __init__(self, tensors: Sequence[Tensor], tokens: int, group: dist.ProcessGroup, distance: int = 1) -> None:
         self._device = tensors[0].device
-        via_host = self._device.type != "cpu" and dist.get_backend(group) == "gloo"  # it sends only host memory
-        self._sent = [(tensor.cpu() if via_host else tensor).contiguous() for tensor in tensors]
+        staging = staging_device(self._device, group)
+        self._sent = [tensor.to(staging).contiguous() for tensor in tensors]
         self._received = [tensor.new_empty(tensor.shape[0], tokens, *tensor.shape[2:]) for tensor in self._sent]
-        rank, ranks = group.rank(), group.size()
         operations = [
-            dist.P2POp(operation, tensor, group=group, group_peer=peer % ranks)
-            for operation, listed, peer in ((dist.isend, self._sent, rank + 1), (dist.irecv, self._received, rank - 1))
+            dist.P2POp(operation, tensor, group=group, group_peer=(group.rank() + offset) % group.size())
+            for operation, listed, offset in (
+                (dist.isend, self._sent, distance),
+                (dist.irecv, self._received, -distance),
+            )
             for tensor in listed
             if tensor.numel()
         ]
@@ -31,3 +42,13 @@ class Transfer:
         for request in self._requests:
             request.wait()
         return [tensor.to(self._device) for tensor in self._received]
+
+
+def all_to_all(rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
+    """Sends so many of `rows` to each rank in turn, and returns those that the ranks send here."""
+    staged = rows.to(staging_device(rows.device, group)).contiguous()
+    if rows.itemsize == 1:  # Not every backend knows fp8.
+        staged = staged.view(torch.uint8)
+    arrived = staged.new_empty(sum(received), *rows.shape[1:])
+    dist.all_to_all_single(arrived, staged, received, sent, group)
+    return arrived.view(rows.dtype).to(rows.device)
