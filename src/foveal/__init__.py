@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from . import _quiet as _quiet
 from . import nn, sparse
 from ._attention import Packed, Padded, Paged, attention, explain
-from ._attention.cache import attention_with_cache
+from ._attention.cache import attention_with_cache, write_cache
 from ._attention.packing import pack, unpack
 from ._attention.sdpa import scaled_dot_product_attention
 from ._merge import merge
@@ -38,6 +38,7 @@ __all__ = [
     "sparse",
     "testing",
     "unpack",
+    "write_cache",
 ]
 
 

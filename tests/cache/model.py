@@ -49,6 +49,7 @@ def check(q, k_cache, v_cache, lengths, *, function=None, **arguments):
         arguments.pop(name, None) for name in names.split()
     )
     interleaved, factors = arguments.pop("rotary_interleaved", False), descale or (None,) * 3
+    positions, latent = arguments.pop("rotary_positions", None), k is not None and v is None
     advance = any(arguments.get(name) for name in ("causal", "window", "chunk"))
     cu_new = cu_q if cu_new is None and k is not None and k.ndim == 3 else cu_new
     queries, found, exact, plain = by_sequence(q, cu_q), [], [], []
@@ -56,10 +57,13 @@ def check(q, k_cache, v_cache, lengths, *, function=None, **arguments):
         length = int(lengths[b]) if torch.is_tensor(lengths) else k_cache.shape[1] if lengths is None else lengths
         start = length if rotary_start is None else int(rotary_start[b])
         new = [[] if t is None else by_sequence(t, cu_new)[b] for t in (k, v)]
+        places = range(start, start + len(query) + len(new[0]))
+        if positions is not None:
+            places, advance = by_sequence(positions, cu_new)[b].tolist(), True
         rows, slots = slots_of(b, length + len(new[0]), k_cache, page_table, cache_rows)
         for cache, tokens, tables, factor in zip(expected, new, (rotary, None), factors[1:], strict=True):
             for t, token in enumerate(tokens):
-                value = rotated(token, start + t, tables, interleaved)
+                value = rotated(token, places[t], tables, interleaved)
                 if k_cache.dtype == FP8:
                     value = (value if factor is None or token.dtype == FP8 else value / factor[b, :, None]).clamp(
                         -448, 448
@@ -67,7 +71,7 @@ def check(q, k_cache, v_cache, lengths, *, function=None, **arguments):
                 cache[rows[length + t], slots[length + t]] = value
         if len(query) == 0:
             continue
-        query = torch.stack([rotated(x, start + i * advance, rotary, interleaved) for i, x in enumerate(query)])
+        query = torch.stack([rotated(x, places[i * advance], rotary, interleaved) for i, x in enumerate(query)])
         query = query.to(q.dtype)[None]
         first = 0 if k_start is None else int(k_start[b])
         keys = [cache.double()[rows[first:], slots[first:]][None] for cache in (k_cache, v_cache)]
@@ -78,6 +82,8 @@ def check(q, k_cache, v_cache, lengths, *, function=None, **arguments):
         plain.append(reference_attention(query, *keys, return_lse=True, **narrow, **own))
         found.append((by_sequence(out, cu_q)[b][None], by_sequence(lse.mT, cu_q)[b].T[None]))
 
+    if latent:
+        expected[1] = expected[0][..., : v_cache.shape[3]]
     for cache, wanted in zip((k_cache, v_cache), expected, strict=True):
         eps = torch.finfo(cache.dtype).eps
         slack = max(torch.finfo(cache.dtype).smallest_normal * eps, 4 * min(eps, 2**-23))  # subnormals, and fp32 sums

@@ -8,8 +8,8 @@ import foveal
 from foveal._attention.cache import checks
 from foveal._attention.cache.backends import BACKENDS
 from foveal._runtime import planned
-from foveal.testing import offsets_of, paged_cache
-from tests.attention.targets import CPU, INTERPRETER, TORCH, TRITON, Target, on, same_bits
+from foveal.testing import offsets_of, paged_cache, reference_attention
+from tests.attention.targets import CPU, HOPPER, INTERPRETER, TORCH, TRITON, Target, on, same_bits
 
 from .model import FP8, check, poisoned, rotary_tables
 
@@ -83,6 +83,87 @@ def test_left_padding_cache_rows_and_rotary_start(target):
         cache_rows=rows, k_start=target.integers(0, 9),
         rotary=rotary_tables(90, 32, target.device), rotary_start=target.integers(80, 21),
     )  # fmt: skip
+
+
+@on(*ALL)
+@pytest.mark.parametrize("packed", [False, True])
+def test_rotary_positions_of_a_tree(target, packed):
+    arguments, keywords = problem(target, (5, 0, 30), new=4)
+    positions = arguments[3][:, None] + target.integers(0, 1, 1, 2) + 50
+    if packed:
+        arguments[0], keywords["k"], keywords["v"], positions = (
+            t.flatten(0, 1) for t in (arguments[0], keywords["k"], keywords["v"], positions.long())
+        )
+        keywords["cu_seqlens_q"] = offsets_of([4, 2, 6], device=target.device)
+    check(*arguments, **keywords, rotary=rotary_tables(90, 16, target.device), rotary_positions=positions)
+
+
+@on(*ALL)
+def test_rotary_positions_outside_the_tables_take_their_nearest_row(target):
+    arguments, keywords = problem(target, (5,), new=3)
+    keywords["rotary"] = rotary_tables(6, 32, target.device)
+    wild = torch.tensor([[-7, 2**32 + 1, 6]], device=target.device)
+    found, expected = (
+        foveal.attention_with_cache(*arguments, **keywords, rotary_positions=p) for p in (wild, wild.clamp(0, 5))
+    )
+    assert same_bits(found, expected)
+
+
+@on(*ALL, AUTOMATIC)
+@pytest.mark.parametrize("page_size", [0, 16])
+def test_a_latent_cache_takes_k_alone(target, page_size):
+    dim, v_dim = (576, 512) if target.device == "cuda" else (48, 32)
+    arguments, keywords = problem(target, new=2, slots=48, heads=16, kv_heads=1, dim=dim)
+    if page_size:
+        paged(arguments, keywords, page_size)
+    q, cache, other, lengths = arguments
+    keywords |= {"v": None, "causal": True}
+    check(q, cache, cache[..., :v_dim], lengths, **keywords)
+    before, keywords["k"] = cache.clone(), keywords["k"] + 1
+    for wrong in other[..., :v_dim], cache[..., -v_dim:]:
+        with pytest.raises(TypeError, match="unless v_cache is a view of k_cache's first channels"):
+            foveal.attention_with_cache(q, cache, wrong, lengths, **keywords)
+    assert same_bits(cache, before)
+
+    def by_keyword(q, k_cache, v_cache, lengths, **options):
+        return foveal.attention_with_cache(q, k_cache, lengths=lengths, v_cache=v_cache, **options)
+
+    check(q, cache, cache[..., :v_dim], lengths, **keywords, function=by_keyword)
+
+
+@on(CPU, AUTOMATIC)
+@pytest.mark.parametrize("sliced", ["inside", "outside"])
+def test_a_latent_cache_compiles_whole(target, sliced):
+    def step(q, k_cache, v_cache, lengths, **options):
+        v_cache = k_cache[..., :16] if sliced == "inside" else v_cache
+        return foveal.attention_with_cache(q, k_cache, v_cache, lengths, **options)
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, fullgraph=True, backend="inductor" if target.device == "cuda" else "aot_eager")
+    (q, cache, _, lengths), keywords = problem(target, kv_heads=1)
+    check(q, cache, cache[..., :16], lengths, k=keywords["k"], function=compiled)
+
+
+@on(*ALL, HOPPER)
+@pytest.mark.parametrize("shape", ["number", (), (1,), (2,), (3, 1)], ids=str)
+def test_descale_broadcasts(target, shape):
+    if target.device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with fp8")
+    (q, *caches, lengths), keywords = problem(target, new=2, dim=64)
+    factors = [0.5 + torch.rand(() if shape == "number" else shape, device=target.device) for _ in "qkv"]
+    q, factors[0] = (q.to(FP8), factors[0]) if target == HOPPER else (q, None)
+    full = [None if factor is None else factor.expand(3, 2).contiguous() for factor in factors]
+    if shape == "number":
+        factors = [None if factor is None else factor.item() for factor in factors]
+    keywords |= {name: keywords[name].to(q.dtype) for name in "kv"}
+    results = []
+    for descale in factors, full:
+        k_cache, v_cache = (cache.to(FP8) for cache in caches)
+        out = foveal.attention_with_cache(q, k_cache, v_cache, lengths, **keywords, descale=descale)
+        options = {"descale": descale, "sequences": foveal.Padded(k_lengths=lengths + 2)}
+        again = foveal.attention(q, k_cache, v_cache, backend=target.backend, **options)
+        results.append((out, again, k_cache, v_cache, reference_attention(q, k_cache, v_cache, **options)))
+    assert all(map(same_bits, *results))
 
 
 @on(CPU, TRITON)
@@ -231,6 +312,7 @@ def test_inference_mode():
 
 
 TABLE, ONES = torch.zeros(3, 2, dtype=torch.int32), torch.ones(3, dtype=torch.int32)
+ROTARY = {"rotary": rotary_tables(40, 8, "cpu")}
 
 
 @pytest.mark.parametrize(
@@ -255,6 +337,15 @@ TABLE, ONES = torch.zeros(3, 2, dtype=torch.int32), torch.ones(3, dtype=torch.in
         ({"rotary": rotary_tables(40, 34, "cpu")}, ValueError, "R from 2 to the head dim"),
         ({"rotary": rotary_tables(40, 8, "cpu"), "k": None, "v": None}, ValueError, "rotary needs new tokens"),
         ({"rotary_start": ONES}, ValueError, "rotary_start needs rotary"),
+        ({"rotary_positions": ONES[:, None]}, ValueError, "rotary_positions needs rotary"),
+        (ROTARY | {"rotary_positions": ONES}, ValueError, r"rotary_positions must have shape \(batch, new\)"),
+        (ROTARY | {"rotary_positions": ONES[:, None].float()}, TypeError, "rotary_positions must have dtype"),
+        (ROTARY | {"rotary_positions": ONES[:, None], "rotary_start": ONES}, ValueError, "cannot be given with"),
+        (
+            ROTARY | {"rotary_positions": ONES[:, None], "q": torch.zeros(3, 2, 4, 32).bfloat16()},
+            ValueError,
+            "rotary_positions needs a query for each new token",
+        ),
         ({"softcap": -1.0}, ValueError, "softcap"),
         ({"backend": "hopper"}, ValueError, "backend 'hopper' cannot run this call"),
     ],

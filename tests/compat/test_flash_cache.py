@@ -1,7 +1,11 @@
+from unittest import mock
+
 import pytest
 import torch
 
-from foveal import Packed, Padded
+from foveal import Packed, Padded, attention_with_cache
+from foveal._attention.cache import checks as cache_checks
+from foveal.compat import _flash_cache
 from foveal.compat import flash_attn as fa2
 from foveal.compat import flash_attn_interface as fa3
 from foveal.compat.flash_attn.layers.rotary import apply_rotary_emb
@@ -117,6 +121,42 @@ def test_qv(latent):
     found = fa3.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, qv, **TABLES, cache_seqlens=LENGTHS, causal=True)
     torch.testing.assert_close(found, reference_attention(rotated(q, positions, True), keys, values, **options))
     torch.testing.assert_close((k_cache, v_cache), (keys, values))
+
+
+@pytest.mark.parametrize("appends", [False, True])
+def test_qv_over_a_latent_cache_is_one_call_on_a_view(appends, monkeypatch):
+    monkeypatch.setattr(_flash_cache, "attention_with_cache", called := mock.Mock(wraps=attention_with_cache))
+    monkeypatch.setattr(_flash_cache, "append", None)
+    wide_q, new = torch.randn(2, 3, 4, 24).double() + 1, torch.randn(2, 3, 1, 24).double() + 1
+    pool, table = torch.randn(24, 1, 24).double() + 1, torch.arange(24, dtype=torch.int32).view(2, 12)
+    keys = appended(pool.view(2, 12, 1, 24), new) if appends else pool.view(2, 12, 1, 24).clone()
+    # This is how SGLang makes its pages of one token. The axes of size one get other strides in K than in V.
+    v_cache, k_cache = pool[..., :16].view(-1, 1, 1, 16), pool[..., 16:].view(-1, 1, 1, 8)
+    tokens = {"k": new[..., 16:], "v": new[..., :16]} if appends else {}
+    found = fa3.flash_attn_with_kvcache(
+        wide_q[..., 16:], k_cache, v_cache, qv=wide_q[..., :16], page_table=table, cache_seqlens=LENGTHS, causal=True,
+        **tokens,
+    )  # fmt: skip
+    sequences = Padded(k_lengths=LENGTHS + 3 * appends)
+    torch.testing.assert_close(
+        found, reference_attention(wide_q, keys, keys[..., :16], causal=True, sequences=sequences)
+    )
+    assert torch.equal(pool.view(keys.shape), keys)
+    (((_, k, v, _), _),) = called.call_args_list
+    assert k.data_ptr() == v.data_ptr() == pool.data_ptr() and (k.shape[3], v.shape[3]) == (24, 16)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_qv_keeps_its_diagonal_in_a_full_cache(device, monkeypatch):
+    """A GPU never checks its lengths, so here the host does not either."""
+    monkeypatch.setattr(cache_checks, "_check_room", lambda *_: None)
+    (q, qv, k, v), caches = torch.randn(4, 2, 3, 1, 32, device=device) + 1, torch.randn(2, 2, 8, 1, 32, device=device)
+    lengths = LENGTHS.to(device)
+    found = fa3.flash_attn_with_kvcache(q, *caches, k, v, qv, cache_seqlens=lengths, causal=True)
+    mask = torch.arange(8, device=device) <= lengths.view(2, 1, 1, 1) + torch.arange(3, device=device)[:, None]
+    expected = reference_attention(torch.cat([q, qv], -1), torch.cat([*caches], -1), caches[1], mask=mask)
+    torch.testing.assert_close(found, expected.float())
+    assert torch.equal(caches[0, 1, 7], k[1, 0])
 
 
 @pytest.mark.parametrize("inplace", [False, True])

@@ -95,6 +95,17 @@ def test_decoding_with_qv_over_a_latent_cache():
     check(found, (wide_q, latent, v), sequences=Padded(k_lengths=lengths))
 
 
+def test_appending_with_qv_to_latent_pages():
+    wide_q, latent, _ = inputs(2, 1, 320, 16, 576, kv_heads=1)
+    lengths = torch.tensor([300, 77], dtype=torch.int32, device=DEVICE)
+    new, stale = latent[[0, 1], lengths][:, None], latent.clone()
+    stale[[0, 1], lengths] = torch.nan
+    pages, _, table = paged_cache(stale, stale, 64)
+    (qv, q), (v, k), (v_cache, k_cache) = (t.split([512, 64], -1) for t in (wide_q, new, pages))
+    found = fa3.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, qv, cache_seqlens=lengths, page_table=table)
+    check(found, (wide_q, latent, latent[..., :512]), sequences=Padded(k_lengths=lengths + 1))
+
+
 def test_flash_mla():
     q, latent, _ = inputs(2, 2, 320, 16, 576, kv_heads=1)
     pages, _, table = paged_cache(latent, latent, 64)

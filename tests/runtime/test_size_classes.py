@@ -21,6 +21,7 @@ from tests.compile.cards import CARDS
 from tests.support.simulated_gpu import simulated
 
 HEADS, KV_HEADS, DIM, STEPS = 8, 2, 64, 60
+FP8 = torch.float8_e4m3fn
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -70,6 +71,15 @@ def appending(size):
     batch, slots = size(2, 64), size(200, 4000)
     (q, k, v), caches = qkv((batch, 1), (batch, 1)), qkv((0,), (batch, slots))[1:]
     foveal.attention_with_cache(q, *caches, integers(batch), k=k, v=v, rotary=(empty(slots, 16),) * 2)
+
+
+def serving(size):
+    sequences, tokens = size(2, 40), size(900, 3000)
+    (q, k, v), pages = qkv((tokens,), (tokens,)), [empty(512, 16, KV_HEADS, DIM, dtype=FP8) for _ in "kv"]
+    descale = (None, empty(dtype=torch.float32), empty(KV_HEADS, dtype=torch.float32))
+    layout = foveal.Paged(integers(sequences, size(2, 500)), integers(sequences), cu_seqlens_q=integers(sequences + 1))
+    foveal.write_cache(*pages, k, v, integers(tokens), descale=descale)
+    foveal.attention(q, *pages, causal=True, sequences=layout, descale=descale, out=torch.empty_like(q))
 
 
 def merged(size):
@@ -123,5 +133,6 @@ if __name__ == "__main__":
     for card in (CARDS[90], CARDS[80]):
         for call in (dense, packed, paged, growing_cache, appending, merged):
             check_size_classes(card, call)
+    check_size_classes(CARDS[90], serving)
     for backend in ("hopper", "triton"):
         check_kernels_of_training(CARDS[90], backend)

@@ -9,26 +9,35 @@ from .._runtime import fast_path
 from . import dispatch
 from .choice import Explanation
 from .dropout import with_fresh_dropout
-from .op import attend, in_public_layout
+from .op import attend, attend_into, in_public_layout
 from .options import AttentionKeywords, check_keywords, normalise, spelled_out
 
 
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **options: Unpack[AttentionKeywords]
-) -> Tensor: ...
+    q: Tensor, k: Tensor, v: Tensor,
+    *, return_lse: Literal[False] = False, out: Tensor | None = None, **options: Unpack[AttentionKeywords],
+) -> Tensor: ...  # fmt: skip
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Unpack[AttentionKeywords]
-) -> tuple[Tensor, Tensor]: ...
+    q: Tensor, k: Tensor, v: Tensor,
+    *, return_lse: Literal[True], out: Tensor | None = None, **options: Unpack[AttentionKeywords],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Unpack[AttentionKeywords]
-) -> Tensor | tuple[Tensor, Tensor]: ...
+    q: Tensor, k: Tensor, v: Tensor,
+    *, return_lse: bool, out: Tensor | None = None, **options: Unpack[AttentionKeywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
 @fast_path
 @spelled_out(AttentionKeywords)
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Unpack[AttentionKeywords]
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    **options: Unpack[AttentionKeywords],
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Exact attention over tensors of shape `(batch, length, heads, dim)`, in memory linear in the length.
 
@@ -48,23 +57,35 @@ def attention(
         alibi_slopes: `(heads,)` or `(batch, heads)`: adds `-slope * abs(d - j)`.
         sink_logits: `(heads,)`, differentiable: one more logit in the denominator, with no value.
         dropout_p: The share of probabilities dropped, by PyTorch's generator.
-        descale: Non-negative factors for fp8 `(q, k, v)`, each fp32 `(batch, kv heads)` or `None`.
+        descale: Non-negative factors for fp8 `(q, k, v)`, each `None`, a number, or an fp32 tensor that
+            broadcasts to `(sequences, kv heads)`.
         sequences: How the batch holds sequences of different lengths.
         return_lse: Also return each row's log-sum-exp, `(batch, heads, Lq)` or packed `(heads, tokens)`.
             It is differentiable.
+        out: Receives the output, and is returned. It is refused if a gradient is needed, or if it overlaps an input.
         deterministic: Make gradients equal bit for bit from run to run. By default, as
             `torch.are_deterministic_algorithms_enabled()` says.
         backend: `"hopper"`, `"triton"` or `"torch"`, which then runs or raises. By default, the fastest that can.
     """
     check_keywords("attention", options, _KEYWORDS)
     operands, settings = normalise(q, k, v, autocast=True, **options)
-    out, lse = in_public_layout(operands, *attend(with_fresh_dropout(operands, settings), settings))
+    operands = with_fresh_dropout(operands, settings)
+    if out is None:
+        out, lse = in_public_layout(operands, *attend(operands, settings))
+    else:
+        out, lse = attend_into(out, operands, settings)
     return (out, lse) if return_lse else out
 
 
 @spelled_out(AttentionKeywords)
 def explain(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Unpack[AttentionKeywords]
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    **options: Unpack[AttentionKeywords],
 ) -> Explanation:
     """Say which backend `attention(q, k, v, **options)` would run on, and why not on each other one."""
     check_keywords("explain", options, _KEYWORDS)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime.checks import FLOATS, INTEGERS, broadcasts_to, check_shape, check_tensor, checked_count
+from .._runtime import call_eagerly
+from .._runtime.checks import FLOATS, INTEGERS, broadcasts_to, check_shape, check_tensor, checked_count, checked_real
 from .problem import FP8, MAX_LENGTH, UNBOUNDED, Operands
 from .sequences import Packed, Padded, Paged
 
@@ -219,17 +220,41 @@ def checked_descale(descale: Any, operands: Operands) -> tuple[Any, Any, Any]:
     if descale is None:
         return None, None, None
     if not isinstance(descale, (tuple, list)) or len(descale) != 3:
-        raise TypeError(f"descale must be a triple (q, k, v) of tensors or None, got {type(descale).__name__}")
-    for name, factor, scaled in zip("qkv", descale, operands[:3], strict=True):
-        if factor is not None:
-            if scaled.dtype != FP8:
-                raise ValueError(f"descale has a factor for {name}, which is {scaled.dtype} and not {FP8}")
-            check_tensor(f"descale of {name}", factor, (torch.float32,), scaled.device)
-            check_shape(
-                f"descale of {name}", factor, (operands.sequences, operands.k.shape[2]), "(sequences, kv heads)"
-            )
-            check_constant(f"descale of {name}", factor)
-    return descale[0], descale[1], descale[2]
+        raise TypeError(f"descale must be a triple of factors (q, k, v), got {type(descale).__name__}")
+    shape, meaning = (operands.sequences, operands.k.shape[2]), "(sequences, kv heads)"
+    return (
+        checked_factor("q", descale[0], operands.q, shape, meaning),
+        checked_factor("k", descale[1], operands.k, shape, meaning),
+        checked_factor("v", descale[2], operands.v, shape, meaning),
+    )
+
+
+def checked_factor(name: str, factor: Any, scaled: Tensor, shape: tuple[int, ...], meaning: str) -> Tensor | None:
+    """One factor of `descale`, as a view of this shape."""
+    if factor is None:
+        return None
+    if scaled.dtype != FP8:
+        raise ValueError(f"descale has a factor for {name}, which is {scaled.dtype} and not {FP8}")
+    label = f"descale of {name}"
+    if not isinstance(factor, Tensor):
+        number = checked_real(label, factor)
+        if number < 0:
+            raise ValueError(f"{label} must not be negative, got {number}")
+        return None if number == 1 else filled(scaled, (), number, torch.float32).expand(*shape)
+    check_tensor(label, factor, (torch.float32,), scaled.device)
+    if not broadcasts_to(factor.shape, shape):
+        raise ValueError(f"{label} must have shape {meaning} = {shape}, or broadcast to it, got {tuple(factor.shape)}")
+    check_constant(label, factor)
+    return factor if factor.ndim == len(shape) and factor.shape == shape else factor.expand(*shape)
+
+
+def filled(beside: Tensor, shape: tuple[int, ...], value: float, dtype: torch.dtype) -> Tensor:
+    """A tensor of one value, on the device of another."""
+    return call_eagerly(_new_full, beside, shape, value, dtype, like=lambda: beside.new_empty(shape, dtype=dtype))
+
+
+def _new_full(beside: Tensor, shape: tuple[int, ...], value: float, dtype: torch.dtype) -> Tensor:
+    return beside.new_full(shape, value, dtype=dtype)
 
 
 def check_constant(name: str, tensor: Tensor) -> None:

@@ -4,11 +4,12 @@ A call is `normalise`, then `forward` or `backward`. Results of packed queries k
 """
 
 from .._runtime.checks import FLOATS, INTEGERS, check_tensor, checked_count
-from .cache.api import append
+from .cache.api import append, attend_appended
 from .checks import Seqlens
 from .dropout import kept_entries, with_fresh_dropout
 from .op import attend as forward
 from .op import attend_backward as backward
+from .op import attend_into as forward_into
 from .options import normalise
 from .problem import UNBOUNDED, BackwardInputs, Gradients, Operands, Options
 
@@ -22,10 +23,12 @@ __all__ = [
     "Options",
     "Seqlens",
     "append",
+    "attend_appended",
     "backward",
     "check_tensor",
     "checked_count",
     "forward",
+    "forward_into",
     "kept_entries",
     "normalise",
     "with_fresh_dropout",

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import Operator, composite_operator, fast_path, planned
+from .._runtime import Operator, check_out, composite_operator, fast_path, planned, store_out
 from . import dispatch
 from .checks import check_differentiable, check_lengths
 from .problem import BackwardInputs, Gradients, Operands, Options
@@ -24,6 +24,19 @@ def attend(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
         check_differentiable(operands)
     out, lse, _ = _forward(*flattened(operands, options, training))
     return out, lse
+
+
+@fast_path
+def attend_into(out: Tensor, operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
+    """`out`, filled, and the LSE, both in the public layout."""
+    check_attention_out(out, operands, dict(zip(Operands._fields, operands, strict=True)))
+    result, lse = in_public_layout(operands, *attend(operands, options))
+    return store_out(out, result), lse
+
+
+def check_attention_out(out: Any, operands: Operands, inputs: dict[str, Any]) -> None:
+    shape = operands.out_shape if operands.cu_seqlens_q is None else operands.out_shape[1:]
+    check_out(out, shape, operands.out_dtype, operands.q.device, inputs)
 
 
 @fast_path

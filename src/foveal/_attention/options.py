@@ -16,7 +16,8 @@ from .sequences import Packed, Padded, Paged
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Window = tuple[int | None, int | None]
-Descale = tuple[Tensor | None, Tensor | None, Tensor | None]
+Factor = Tensor | float | None
+Descale = tuple[Factor, Factor, Factor]
 
 _SOFTCAPS = (1e-30, 1e30)  # Beyond these, a cap or its reciprocal would leave the range of fp32.
 _BACKEND_NAMES = tuple(backend.name for backend in BACKENDS)

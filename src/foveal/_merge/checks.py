@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from .._runtime import check_out
 from .._runtime.checks import FLOATS
 from .problem import lse_shape_of
 
@@ -31,6 +33,16 @@ def checked_arguments(outs: Any, lses: Any, out_dtype: Any) -> tuple[Any, ...]:
     if out_dtype is not None and out_dtype not in FLOATS:
         raise TypeError(f"out_dtype must be fp16, bf16, fp32, fp64 or None, got {out_dtype!r}")
     return out_tensors, lse_tensors, outs_stacked, lses_stacked, out.dtype if out_dtype is None else out_dtype
+
+
+def check_merged_out(
+    out: Any, outs: list[Tensor], lses: list[Tensor], outs_stacked: bool, lses_stacked: bool, dtype: torch.dtype
+) -> None:
+    inputs = {}
+    for name, tensors, stacked in ("outs", outs, outs_stacked), ("lses", lses, lses_stacked):
+        for index, tensor in enumerate(tensors):
+            inputs[name if stacked else f"{name}[{index}]"] = tensor
+    check_out(out, outs[0].shape[outs_stacked:], dtype, outs[0].device, inputs)
 
 
 def _count(chunks: Any) -> int:

@@ -11,6 +11,8 @@ from .device import Device, device_of, triton_unsupported_reasons, triton_versio
 from .launch import KernelCompileError, KernelTooLargeError
 from .matcher import ComparedByIdentity
 from .operator import Operator, composite_operator
+from .out import check_out, store_out
+from .overlap import OverlapError
 from .placeholder import buffers_of, call_eagerly, contiguous_copy, plan_for
 from .plan import Plan
 from .sizes import cdiv, gcd, maximum, minimum, next_power_of_2
@@ -26,6 +28,7 @@ __all__ = [
     "KernelCompileError",
     "KernelTooLargeError",
     "Operator",
+    "OverlapError",
     "Plan",
     "Stride",
     "TensorMap",
@@ -34,6 +37,7 @@ __all__ = [
     "buffers_of",
     "call_eagerly",
     "cdiv",
+    "check_out",
     "composite_operator",
     "contiguous_copy",
     "device_of",
@@ -46,6 +50,7 @@ __all__ = [
     "plan_for",
     "planned",
     "select",
+    "store_out",
     "tf32_allowed",
     "triton_unsupported_reasons",
     "triton_version",

@@ -104,9 +104,8 @@ class _CallCache:
         if not tensors or (self.optional and not all(map(is_plain, tensors))):
             return self.function(*args, **kwargs)
 
+        # It is kept before it runs, so that a call which its plan refuses is not traced again.
         structure = _Structure(self, args, kwargs)
-        if (result := structure.replay(args, kwargs)) is MISS:  # A NaN does not even match itself.
-            return self.function(*args, **kwargs)
         if len(self._structures) >= STRUCTURES_KEPT:
             self._forget(next(iter(self._structures)))
         self._structures.setdefault(key, []).append(structure)
@@ -114,6 +113,9 @@ class _CallCache:
         for owner in inputs:
             if isinstance(owner, ComparedByIdentity):
                 weakref.finalize(owner, self._forget, key)
+        if (result := structure.replay(args, kwargs)) is MISS:  # A NaN does not even match itself.
+            self._forget(key)
+            return self.function(*args, **kwargs)
         return result
 
     def clear(self) -> None:

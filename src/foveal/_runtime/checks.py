@@ -31,6 +31,12 @@ def check_shape(name: str, value: Tensor, shape: tuple[int, ...], meaning: str) 
         raise ValueError(f"{name} must have shape {meaning} = {shape}, got {tuple(value.shape)}")
 
 
+def check_writable(name: str, tensor: Tensor) -> None:
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        if stride == 0 and size > 1 and tensor.numel() > 0:
+            raise ValueError(f"{name} is written to, so it must not be broadcast: its strides are {tensor.stride()}")
+
+
 def broadcasts_to(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
     fits = len(shape) <= len(full)
     for size, wanted in zip(reversed(shape), reversed(full), strict=False):

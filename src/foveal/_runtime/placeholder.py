@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .arguments import Buffer, contiguous_strides
+from .checks import broadcasts_to
 from .device import Device
 from .plan import EagerCall, Plan
 from .sizes import maximum, minimum, value_of
@@ -96,6 +97,12 @@ class Placeholder(Tensor):
         axes = self._axes()
         axes[one], axes[other] = axes[other], axes[one]
         return self._view("transpose", (one, other), axes)
+
+    def expand(self, *shape: Any) -> Any:  # type: ignore[override]
+        if any(size < 0 for size in shape) or not broadcasts_to(self.shape, shape):
+            raise UntraceableError("a plan can expand only axes of size one, and needs every size")
+        strides = [0] * (len(shape) - self.ndim) + [0 if size == 1 else stride for size, stride in self._axes()]
+        return self._view("expand", shape, list(zip(shape, strides, strict=True)))
 
     def view(self, *shape: Any) -> Any:  # type: ignore[override]
         known = all(isinstance(size, int) and size >= 0 for size in shape)

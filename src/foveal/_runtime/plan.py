@@ -37,6 +37,8 @@ class Plan:
         self.steps: list[Launch | EagerCall] = []
         self.allocations: dict[int, Buffer] = {}  # by slot
         self.constants: dict[int, Tensor] = {}
+        self.redirected: dict[int, int] = {}  # slots that are not allocated, and the input that takes each one's place
+        self.apart: list[tuple[int, dict[str, int]]] = []  # an input that is written, and slots that it may not overlap
         self.precompile: Callable[[], object] | None = None  # runs while this plan waits for the compiler
         self._slots = itertools.count()
         self._bound: dict[int, BoundLaunch] = {}  # by the launch's id

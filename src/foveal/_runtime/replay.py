@@ -17,6 +17,7 @@ from torch import Tensor
 from .arguments import Buffer
 from .codegen import Namespace, tuple_of
 from .launch import Launch, pinned
+from .overlap import check_apart, extent
 from .placeholder import Placeholder, UntraceableError
 from .plan import EagerCall, Plan
 from .sizes import Size, SizeTrace, cdiv
@@ -57,6 +58,7 @@ class _Writer:
         self.parameters = [f"t{x.buffer.slot}" if type(x) is Placeholder else f"o{i}" for i, x in enumerate(inputs)]
         self.bound: dict[str, None] = {}  # the variables that pass from `bind` to `run`
         self._variables = dict(zip(map(id, inputs), self.parameters, strict=True))
+        self._inputs = {x.buffer.slot: x for x in inputs if type(x) is Placeholder}
         self._lines: list[str] = []
         self._addresses: dict[int, tuple[str, Any]] = {}  # a variable and a byte offset, for the slots in the workspace
         self._slots_in_use: set[int] = set()  # whose tensors serve as more than an address
@@ -77,7 +79,21 @@ class _Writer:
                     self._call(_interpreted(step) if is_launch else step)
         self._allocate_as_returned([leaf for leaf in leaves(result) if type(leaf) is Placeholder])
         returned = self._expression(result)
-        return [*self._prologue(), *self._lines, f"return {returned}"]
+        return [*self._overlap_tests(), *self._prologue(), *self._lines, f"return {returned}"]
+
+    def _overlap_tests(self) -> Iterator[str]:
+        """Compare ranges of addresses. Only tensors whose ranges meet get a closer look."""
+        for out, slots in self.plan.apart:
+            given = {name: slot for name, slot in slots.items() if slot in self._inputs}  # The others are new.
+            end = self._expression(extent(self._inputs[out]))
+            meetings = (
+                f"{self._expression(-extent(self._inputs[slot]))} < t{slot}.data_ptr() - start < {end}"
+                for slot in given.values()
+            )
+            arguments = ", ".join([f"t{out}", repr(tuple(given)), *(f"t{slot}" for slot in given.values())])
+            if given:
+                yield f"start = t{out}.data_ptr()"
+                yield f"if {' or '.join(meetings)}: {self.names.name(check_apart, 'check_apart')}({arguments})"
 
     def _prologue(self) -> Iterator[str]:
         """Switch to the plan's GPU if need be, and allocate."""
@@ -91,6 +107,8 @@ class _Writer:
             empty = empty if is_deterministic() else cuda.empty_strided
         for slot, tensor in self.plan.constants.items():
             yield f"t{slot} = {name(tensor)}"
+        for slot, given in self.plan.redirected.items():
+            yield f"t{slot} = t{given}"
         for slot, buffer in self._allocations.items():
             layout = self._expression((buffer.shape, buffer.raw_strides, buffer.dtype))
             yield f"t{slot} = {name(empty, 'empty')}(*{layout})"
@@ -151,7 +169,7 @@ class _Writer:
         slots = [result.buffer.slot for result in results]
         for result, slot in zip(results, slots, strict=True):
             base = result
-            while base.view_of and base.view_of[1] != "narrow":
+            while base.view_of and base.view_of[1] not in ("narrow", "expand"):
                 base = base.view_of[0]
             if (
                 slot in self._allocations

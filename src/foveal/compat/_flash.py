@@ -1,6 +1,6 @@
 """What the shims for FlashAttention 2, 3 and 4 and FlashMLA share: their options, and each pass over their layouts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,10 +16,12 @@ from .._attention.internal import (
     check_tensor,
     checked_count,
     forward,
+    forward_into,
     normalise,
     with_fresh_dropout,
 )
 from .._merge import merge
+from .._runtime import OverlapError
 from ._arguments import FP8, autocast_mixed, autocasting, check_tensors, scalar
 from ._problem import gradients, with_seeded_dropout
 from ._qv import check_qv, joined
@@ -86,6 +88,21 @@ def check_out(out: Tensor | None, q: Tensor, v: Tensor) -> None:
             raise ValueError(f"out must have shape {(*q.shape[:-1], *v.shape[-1:])}, got {tuple(out.shape)}")
 
 
+def into(
+    out: Tensor | None, needs_grad: bool, call: Callable[[Tensor | None], tuple[Tensor, Tensor]]
+) -> tuple[Tensor, Tensor]:
+    """`call(out)`. The originals also take an `out` that foveal refuses, and that one gets a copy."""
+    if out is None:
+        return call(None)
+    if not (needs_grad or _needs_grad(out) or torch.compiler.is_compiling()):
+        try:
+            return call(out)
+        except OverlapError:
+            pass
+    result, lse = call(None)
+    return out.copy_(result), lse
+
+
 def attend(
     q: Tensor,
     k: Tensor,
@@ -111,14 +128,19 @@ def attend(
     hint = hint_of(max_seqlen_q)
     sequences = None if seqlens is None else _public_layout(seqlens, hint)
     has_public_layout = seqlens is None or sequences is not None
-    if has_public_layout and not autocasting() and not (needs_grad and (paged or k.dtype == FP8)):
-        # The public function has the quickest way to the kernels.
-        result, lse = attention(q, k, v, sequences=sequences, return_lse=True, **options)
-    else:
+
+    def call(out: Tensor | None) -> tuple[Tensor, Tensor]:
+        if has_public_layout and not autocasting() and not (needs_grad and (paged or k.dtype == FP8)):
+            # The public function has the quickest way to the kernels.
+            return attention(q, k, v, sequences=sequences, return_lse=True, out=out, **options)
         operands, checked = normalise(q, k, v, seqlens, max_seqlen_q=hint, **options)
-        result, lse = attended(with_fresh_dropout(operands, checked), checked)
-    if len(rows) == 2 and q.ndim == 3:
-        result, lse = result.unflatten(0, rows), lse.unflatten(1, rows).transpose(0, 1).contiguous()
+        operands = with_fresh_dropout(operands, checked)
+        return attended(operands, checked) if out is None else forward_into(out, operands, checked)
+
+    if not (len(rows) == 2 and q.ndim == 3):
+        return into(out, needs_grad, call)
+    result, lse = call(None)
+    result, lse = result.unflatten(0, rows), lse.unflatten(1, rows).transpose(0, 1).contiguous()
     return result if out is None else out.copy_(result), lse
 
 
@@ -205,8 +227,9 @@ def combine(out_partial: Tensor, lse_partial: Tensor, out: Tensor | None, out_dt
         raise ValueError(
             f"out must be {tuple(out_partial.shape[1:])} in out_dtype, got {tuple(out.shape)} in {out.dtype}"
         )
-    merged, lse = merge(out_partial, lse_partial.mT, out_dtype=out_dtype if out is None else out.dtype)
-    return merged if out is None else out.copy_(merged), lse.mT
+    dtype, needs_grad = out_dtype if out is None else out.dtype, _needs_grad(out_partial, lse_partial)
+    merged, lse = into(out, needs_grad, lambda out: merge(out_partial, lse_partial.mT, out_dtype=dtype, out=out))
+    return merged, lse.mT
 
 
 def _needs_grad(*inputs: Any) -> bool:

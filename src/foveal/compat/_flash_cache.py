@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from .._attention import attention_with_cache
-from .._attention.internal import INTEGERS, append, check_tensor
+from .._attention.internal import INTEGERS, append, attend_appended, check_tensor
 from ._arguments import FP8, autocasting, check_tensors
-from ._flash import NAMES, check_out, hint_of
-from ._qv import check_qv, joined
+from ._flash import NAMES, check_out, hint_of, into
+from ._qv import check_qv, is_latent, joined, joined_tokens
 
 CACHE_NAMES = NAMES | {
     "lengths": "cache_seqlens",
@@ -47,6 +47,8 @@ def attend_cache(
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE. The arguments are those of `foveal.attention_with_cache`, and `qv` and `out`."""
     check_tensors(q, k_cache, v_cache)
+    if (k is None) != (v is None):
+        raise TypeError(f"{'k' if k is None else 'v'} must be a tensor: k and v are appended together")
     if autocasting() and k_cache.dtype != FP8 and torch.is_autocast_enabled(q.device.type):
         # The cache sets the dtype. `qv` and `out` are checked against it before foveal would cast.
         q, k, v = (t.to(k_cache.dtype) if isinstance(t, Tensor) else t for t in (q, k, v))  # type: ignore[assignment]
@@ -63,18 +65,23 @@ def attend_cache(
         "rotary_interleaved": bool(rotary_interleaved),
         "rotary_start": None if tables is None else rotary_start,
     }
+    shared = {"k_start": k_start, "max_seqlen_q": hint_of(max_seqlen_q), **layout, **options}
     if qv is not None:
         qv = check_qv(qv, q, k_cache, v_cache)
-        if k is not None and lengths is not None:  # the joined keys may be a copy, so they are made after the append
+        if k is not None and tables is None and is_latent(k_cache, v_cache):
+            new |= {"k": joined_tokens(k, v, k_cache, v_cache), "v": None}
+        elif k is not None and lengths is not None:
+            # The joined keys may be a copy, and their rotary channels need not come first. So the append goes ahead.
             advance = bool(options["causal"] or options["window"] or options["chunk"])
-            q, lengths = append(q, k_cache, v_cache, lengths, queries_advance=advance, **layout, **new)
-            new = {}
+            q, ends = append(q, k_cache, v_cache, lengths, queries_advance=advance, **layout, **new)
+            q, k_cache = joined(qv, q, k_cache, v_cache)
+            return into(out, False, lambda out: attend_appended(q, k_cache, v_cache, ends, out=out, **shared))
         q, k_cache = joined(qv, q, k_cache, v_cache)
-    result, lse = attention_with_cache(
-        q, k_cache, v_cache, lengths, k_start=k_start, max_seqlen_q=hint_of(max_seqlen_q), return_lse=True,
-        **layout, **new, **options,
-    )  # fmt: skip
-    return result if out is None else out.copy_(result), lse
+
+    def call(out: Tensor | None) -> tuple[Tensor, Tensor]:
+        return attention_with_cache(q, k_cache, v_cache, lengths, return_lse=True, out=out, **new, **shared)
+
+    return into(out, False, call)
 
 
 def _rotary_tables(cos: Tensor | None, sin: Tensor | None) -> tuple[Tensor, Tensor] | None:

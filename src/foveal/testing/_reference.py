@@ -28,7 +28,7 @@ def reference_attention(
     alibi_slopes: Tensor | None = None,
     sink_logits: Tensor | None = None,
     dropout_p: float = 0.0,
-    descale: tuple[Tensor | None, Tensor | None, Tensor | None] | None = None,
+    descale: tuple[Tensor | float | None, Tensor | float | None, Tensor | float | None] | None = None,
     sequences: Any = None,
     return_lse: bool = False,
     deterministic: bool | None = None,
@@ -59,7 +59,7 @@ def reference_attention(
     packed, grid = q.ndim == 3, grid_shape(q, k, sequences)
     batch, heads, queries, keys = grid
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    factors = descale or (None, None, None)
+    factors = [_by_sequence_and_head(factor, k) for factor in descale or (None, None, None)]
     q = (q[None] if packed else q).to(precision)
     k, v = (keys_by_position(t.to(precision), sequences) for t in (k, v))
 
@@ -74,7 +74,7 @@ def reference_attention(
             block = (span.batch, slice(None), span.queries, span.keys)
             k_block = (span.sequences if is_paged(sequences) else span.batch, span.keys)
             q_n, k_n, v_n = (
-                _heads_first(t, heads, None if factor is None else factor[span.sequences])
+                _heads_first(t, heads, factor if factor is None or len(factor) == 1 else factor[span.sequences])
                 for t, factor in zip((q[span.batch, span.queries], k[k_block], v[k_block]), factors, strict=True)
             )
             j = torch.arange(k_n.shape[2], device=q.device)
@@ -111,6 +111,11 @@ def reference_attention(
 
     results = [out[0] if packed else out] + [lse[0] if packed else lse] * return_lse + [all_probs] * return_probs
     return results[0] if len(results) == 1 else tuple(results)
+
+
+def _by_sequence_and_head(factor: Tensor | float | None, k: Tensor) -> Tensor | None:
+    """`(sequences or 1, kv heads)`."""
+    return None if factor is None else factor * torch.ones(1, k.shape[-2], dtype=torch.float32, device=k.device)
 
 
 def _heads_first(tensor: Tensor, heads: int, descale: Tensor | None) -> Tensor:

@@ -5,11 +5,9 @@ from typing import Any, Literal, overload
 from torch import Tensor
 from typing_extensions import Unpack
 
-from ..._runtime import autocast_inputs, fast_path
-from ..._runtime.checks import is_autocasting
-from ..op import attend, in_public_layout
+from ..._runtime import fast_path, store_out
+from ..op import attend, attend_into, check_attention_out, in_public_layout
 from ..options import ScoreKeywords, check_keywords, spelled_out, with_options
-from ..problem import FP8
 from . import checks
 from .backends import torch as torch_backend
 from .op import append_and_attend
@@ -29,9 +27,12 @@ class CacheKeywords(ScoreKeywords, total=False):
     rotary: tuple[Tensor, Tensor] | None
     rotary_interleaved: bool
     rotary_start: Tensor | None
+    rotary_positions: Tensor | None
+    out: Tensor | None
 
 
 _SCORE_KEYWORDS = tuple(ScoreKeywords.__annotations__)
+_PUBLIC_NAMES = {"k": "k_cache", "v": "v_cache", "new_k": "k", "new_v": "v"}
 
 
 @overload
@@ -68,7 +69,9 @@ def attention_with_cache(
     rotary: tuple[Tensor, Tensor] | None = None,
     rotary_interleaved: bool = False,
     rotary_start: Tensor | None = None,
+    rotary_positions: Tensor | None = None,
     return_lse: bool = False,
+    out: Tensor | None = None,
     **options: Unpack[ScoreKeywords],
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Write `k` and `v` into the caches, in place, and attend over all that they then hold. There is no backward pass.
@@ -82,7 +85,8 @@ def attention_with_cache(
             `None` means all. On the host, lengths that leave no room for the new tokens raise. On a GPU they are
             never read back: a token that has no slot, page or row is dropped.
         k, v: The new tokens, `(batch, new, kv heads, dim)` or packed `(tokens, kv heads, dim)`. For an fp8 cache they
-            are either fp8 already, or have q's dtype and are divided by their `descale`.
+            are either fp8 already, or have q's dtype and are divided by their `descale`. A latent cache, whose
+            `v_cache` is a view of the first channels of `k_cache`, takes `k` alone.
         page_table: `(sequences, pages)`: slot `j` lies in page `page_table[b, j // page_size]`.
         cache_rows: `(sequences,)`: each sequence's row of the caches. By default, sequence `b` has row `b`.
         k_start: `(sequences,)`: the first slot that is not left padding.
@@ -93,21 +97,30 @@ def attention_with_cache(
             query has position `lengths`.
         rotary_interleaved: Pair the channels as `(2t, 2t + 1)`, rather than as `(t, t + R / 2)`.
         rotary_start: `(sequences,)`: takes the place of `lengths` in those positions.
+        rotary_positions: `(batch, new)` or packed `(tokens,)`: the position of each new key and of its query, as in
+            a tree of draft tokens. The keys still go to consecutive slots.
     """
     check_keywords("attention_with_cache", options, _SCORE_KEYWORDS)
     checks.check_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
-    q, k, v = _autocast(q, k_cache), _autocast(k, k_cache), _autocast(v, k_cache)
+    q, k, v = checks.autocast_for(k_cache, q), checks.autocast_for(k_cache, k), checks.autocast_for(k_cache, v)
     operands = checks.check_layout(q, k_cache, v_cache, cu_seqlens_q, page_table, cache_rows, k_start)
     operands, settings = with_options(operands, max_seqlen_q=max_seqlen_q, deterministic=False, **options)
-    new = checks.checked_new_tokens(operands, lengths, k, v, cu_seqlens_new, rotary, rotary_start, rotary_interleaved)
-    checks.check_no_gradients((*operands, *new))
+    new = checks.checked_new_tokens(
+        operands, lengths, k, v, cu_seqlens_new, rotary, rotary_start, rotary_interleaved, rotary_positions
+    )
+    checks.check_no_gradients("attention_with_cache", (*operands, *new))
+    if out is not None:
+        names = [_PUBLIC_NAMES.get(name, name) for name in (*operands._fields, *new._fields)]
+        check_attention_out(out, operands, dict(zip(names, (*operands, *new), strict=True)))
     if k is not None:
-        out, lse = append_and_attend(operands, settings, new)
+        result, lse = append_and_attend(operands, settings, new)
     else:
         filled = None if new.lengths is None else checks.beside_cache(new.lengths, operands)
-        out, lse = attend(operands._replace(k_lengths=filled), settings)
-    out, lse = in_public_layout(operands, out, lse)
-    return (out, lse) if return_lse else out
+        result, lse = attend(operands._replace(k_lengths=filled), settings)
+    result, lse = in_public_layout(operands, result, lse)
+    if out is not None:
+        result = store_out(out, result)
+    return (result, lse) if return_lse else result
 
 
 def append(
@@ -134,8 +147,24 @@ def append(
     return q if rotated is None else rotated.view(q.shape), ends
 
 
-def _autocast(tensor: Any, cache: Tensor) -> Any:
-    """A cast would copy the cache, so under autocast it is the cache that sets the dtype."""
-    if not (isinstance(tensor, Tensor) and is_autocasting(tensor)):
-        return tensor
-    return autocast_inputs(tensor)[0] if FP8 in (cache.dtype, tensor.dtype) else tensor.to(cache.dtype)
+@fast_path
+def attend_appended(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    ends: Tensor,
+    *,
+    page_table: Tensor | None,
+    cache_rows: Tensor | None,
+    k_start: Tensor | None,
+    cu_seqlens_q: Tensor | None,
+    out: Tensor | None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """The second half, given the lengths from `append`. If tokens were dropped, the others keep their positions."""
+    operands = checks.check_layout(q, k_cache, v_cache, cu_seqlens_q, page_table, cache_rows, k_start)
+    operands, settings = with_options(operands._replace(k_lengths=ends), deterministic=False, **options)
+    settings = settings._replace(overfull=True)
+    return (
+        in_public_layout(operands, *attend(operands, settings)) if out is None else attend_into(out, operands, settings)
+    )

@@ -5,10 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime import call_eagerly
-from ..._runtime.checks import FLOATS, INTEGERS, check_shape, check_tensor, checked_count
-from ..checks import check_offsets, check_page_table, check_per_sequence, checked_qkv
-from ..problem import MAX_LENGTH, Operands
+from ..._runtime import autocast_inputs, call_eagerly
+from ..._runtime.checks import (
+    FLOATS,
+    INTEGERS,
+    check_shape,
+    check_tensor,
+    check_writable,
+    checked_count,
+    is_autocasting,
+)
+from ..checks import check_offsets, check_page_table, check_per_sequence, checked_qkv, filled
+from ..problem import FP8, MAX_LENGTH, Operands
 from .problem import NewTokens
 
 
@@ -16,6 +24,13 @@ def check_tensors(**named: Any) -> None:
     for name, value in named.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+
+
+def autocast_for(cache: Tensor, tensor: Any) -> Any:
+    """A cast would copy the cache, so under autocast it is the cache that sets the dtype."""
+    if not (isinstance(tensor, Tensor) and is_autocasting(tensor)):
+        return tensor
+    return autocast_inputs(tensor)[0] if FP8 in (cache.dtype, tensor.dtype) else tensor.to(cache.dtype)
 
 
 def check_layout(
@@ -45,28 +60,58 @@ def check_layout(
 
 
 def checked_new_tokens(
-    operands: Operands, lengths: Any, k: Any, v: Any, offsets: Any, rotary: Any, rotary_start: Any, interleaved: bool
+    operands: Operands,
+    lengths: Any,
+    k: Any,
+    v: Any,
+    offsets: Any,
+    rotary: Any,
+    rotary_start: Any,
+    interleaved: bool,
+    positions: Any = None,
 ) -> NewTokens:
-    if rotary is None and rotary_start is not None:
-        raise ValueError("rotary_start needs rotary")
+    if rotary is None and (rotary_start is not None or positions is not None):
+        raise ValueError(f"{'rotary_start' if positions is None else 'rotary_positions'} needs rotary")
+    if rotary_start is not None and positions is not None:
+        raise ValueError("rotary_start cannot be given with rotary_positions: add it to them")
     if k is None and v is None:
         if rotary is not None or offsets is not None:
             raise ValueError(f"{'cu_seqlens_new' if rotary is None else 'rotary'} needs new tokens: pass k and v")
         return NewTokens(None, None, _checked_lengths(operands, lengths, 0))
-    check_tensors(k=k, v=v)
+    check_tensors(k=k)
     if lengths is None:
         raise ValueError("lengths must say where k and v are to be written, got None")
     offsets = _checked_offsets(operands, k, offsets)
-    k, v = (
-        _checked_entries("k", k, operands.k, operands, offsets),
-        _checked_entries("v", v, operands.v, operands, offsets),
-    )
-    if k.shape[1] != v.shape[1]:
-        raise ValueError(f"k and v must hold as many tokens, got {k.shape[1]} and {v.shape[1]}")
+    k = _checked_entries("k", k, operands.k, operands, offsets)
+    if v is not None:
+        v = _checked_entries("v", v, operands.v, operands, offsets)
+        if k.shape[1] != v.shape[1]:
+            raise ValueError(f"k and v must hold as many tokens, got {k.shape[1]} and {v.shape[1]}")
     check_per_sequence(operands, rotary_start=rotary_start)
-    cos, sin = (None, None) if rotary is None else _checked_rotary(operands, rotary, rotary_start is None)
+    by_slot = rotary_start is None and positions is None
+    cos, sin = (None, None) if rotary is None else _checked_rotary(operands, rotary, by_slot)
+    positions = None if positions is None else _checked_positions(operands, positions, k, offsets is not None)
     lengths = _checked_lengths(operands, lengths, k.shape[1] if offsets is None else 0)
-    return NewTokens(k, v, lengths, offsets, cos, sin, rotary_start, bool(interleaved))
+    return NewTokens(k, v, lengths, offsets, cos, sin, rotary_start, bool(interleaved), positions)
+
+
+def check_latent(k_cache: Any, v_cache: Any) -> None:
+    """This compares addresses, so it is left until a call is planned."""
+    if k_cache.numel() and not k_cache.buffer.starts_with(v_cache.buffer):
+        raise TypeError(
+            "v must be a tensor, unless v_cache is a view of k_cache's first channels, "
+            f"as k_cache[..., :{v_cache.shape[3]}] is"
+        )
+
+
+def _checked_positions(operands: Operands, positions: Any, k: Tensor, packed: bool) -> Tensor:
+    check_tensor("rotary_positions", positions, INTEGERS, k.device)
+    q_packed = operands.cu_seqlens_q is not None
+    q_tokens, tokens = tuple(operands.q.shape[q_packed:2]), tuple(k.shape[packed:2])
+    if q_packed != packed or q_tokens != tokens:
+        raise ValueError(f"rotary_positions needs a query for each new token, but q has {q_tokens} and k has {tokens}")
+    check_shape("rotary_positions", positions, tokens, "(tokens,)" if packed else "(batch, new)")
+    return positions.unsqueeze(0) if packed else positions
 
 
 def _checked_offsets(operands: Operands, k: Tensor, offsets: Any) -> Tensor | None:
@@ -89,11 +134,7 @@ def _checked_entries(name: str, new: Tensor, cache: Tensor, operands: Operands, 
     if batched.ndim != 4 or (batched.shape[0], batched.shape[2], batched.shape[3]) != (batch, heads, dim):
         wanted = f"({batch}, new, {heads}, {dim})" if offsets is None else f"(tokens, {heads}, {dim}) when packed"
         raise ValueError(f"{name} must have shape {wanted}, got {tuple(new.shape)}")
-    for size, stride in zip(cache.shape, cache.stride(), strict=True):
-        if stride == 0 and size > 1:
-            raise ValueError(
-                f"{name}_cache is written to, so it must not be broadcast: its strides are {cache.stride()}"
-            )
+    check_writable(f"{name}_cache", cache)
     return batched
 
 
@@ -124,12 +165,7 @@ def _checked_lengths(operands: Operands, lengths: Any, new: int) -> Tensor | Non
     lengths = checked_count("lengths", lengths, 0)
     if lengths + new > operands.key_positions:
         raise ValueError(_no_room("lengths", lengths, new, operands.key_positions))
-    k, shape = operands.k, (operands.sequences,)
-    return call_eagerly(_filled, k, shape, lengths, like=lambda: k.new_empty(shape, dtype=torch.int32))
-
-
-def _filled(like: Tensor, shape: tuple[int, ...], value: int) -> Tensor:
-    return like.new_full(shape, value, dtype=torch.int32)
+    return filled(operands.k, (operands.sequences,), lengths, torch.int32)
 
 
 def with_room(operands: Operands, new: NewTokens) -> NewTokens:
@@ -168,8 +204,8 @@ def _no_room(name: str, length: int, new: int, slots: int) -> str:
     return f"the cache is full: {name} is {length}, and {new} tokens are new, but it has {slots} slots"
 
 
-def check_no_gradients(values: tuple[Any, ...]) -> None:
+def check_no_gradients(function: str, values: tuple[Any, ...]) -> None:
     if torch.is_grad_enabled():
         for value in values:
             if isinstance(value, Tensor) and value.requires_grad:
-                raise ValueError("attention_with_cache has no backward pass: detach the inputs, or use torch.no_grad()")
+                raise ValueError(f"{function} has no backward pass: detach the inputs, or use torch.no_grad()")

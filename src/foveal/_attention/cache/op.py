@@ -1,4 +1,4 @@
-"""Appending and attending as one PyTorch operator, so that a call which cannot run writes nothing."""
+"""The operators that write to a cache. Appending and attending are one, so a call that cannot run writes nothing."""
 
 from typing import Any
 
@@ -12,24 +12,28 @@ from ..checks import check_lengths
 from ..problem import Operands, Options
 from ..schema import arguments, flattened, unflattened
 from .backends import BACKENDS
-from .checks import with_room
-from .problem import Append, NewTokens, queries_advance
+from .checks import check_latent, with_room
+from .problem import Append, NewTokens, Write, queries_advance
 
 _ARGUMENTS = arguments(
     "Tensor new_k, Tensor new_v, Tensor lengths, Tensor? cu_seqlens_new, "
-    "Tensor? cos, Tensor? sin, Tensor? rotary_start, bool interleaved"
+    "Tensor? cos, Tensor? sin, Tensor? rotary_start, bool interleaved, Tensor? rotary_positions=None, bool latent=False"
 ).replace("Tensor k, Tensor v,", "Tensor(a!) k, Tensor(b!) v,")
 
 
 def append_and_attend(operands: Operands, options: Options, new: NewTokens) -> tuple[Tensor, Tensor]:
-    return _operator(*flattened(operands, options, *new))
+    latent = new.new_v is None  # The schema has always required V, so K stands in for it.
+    return _operator(*flattened(operands, options, *(new._replace(new_v=new.new_k) if latent else new), latent))
 
 
 @planned
 def _run(*args: Any) -> tuple[Tensor, Tensor]:
-    operands, options, own = unflattened(args)
+    operands, options, (*own, latent) = unflattened(args)
     check_lengths(operands)
     new = with_room(operands, NewTokens(*own))
+    if latent:
+        check_latent(operands.k, operands.v)
+        new = new._replace(new_v=None)
     backend = backend_for(BACKENDS, Append(operands, options, new))
     rotated, ends = backend.run("append", _empty_appended, operands, new, queries_advance(options))
     filled = operands._replace(q=operands.q if rotated is None else rotated, k_lengths=ends)
@@ -48,4 +52,20 @@ def _fake(*args: Any) -> tuple[Tensor, Tensor]:
     return dispatch.empty_result(operands, options, False)[:2]
 
 
+@planned
+def _run_write(*args: Any) -> None:
+    problem = Write(*args)
+    if problem.v is None and problem.v_cache is not None:
+        check_latent(problem.k_cache, problem.v_cache)
+    backend_for(BACKENDS, problem).run("write", lambda _: None, problem)
+    call_eagerly(increment_version, (problem.k_cache,) if problem.v_cache is None else problem[:2])
+
+
+write_by_slots = Operator(
+    "write_cache",
+    "(Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor k, Tensor? v, Tensor slots, Tensor? k_descale, "
+    "Tensor? v_descale) -> ()",
+    _run_write,
+    lambda *_: None,
+)
 _operator = Operator("attention_with_cache", f"{_ARGUMENTS} -> (Tensor, Tensor)", _run, _fake)

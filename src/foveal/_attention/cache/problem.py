@@ -14,13 +14,14 @@ class NewTokens(NamedTuple):
     """Tensors, or the buffers that stand for them in a plan, in the order of the operator's arguments."""
 
     new_k: Any  # (B, Lnew, Hk, D); packed, the batch axis is one
-    new_v: Any
+    new_v: Any  # None for a latent cache, where writing K writes V
     lengths: Any  # (sequences,): the slot of each sequence's first new token
     cu_seqlens_new: Any = None
     cos: Any = None  # (positions, rotated channels / 2)
     sin: Any = None
     rotary_start: Any = None  # (sequences,), or None for `lengths`
     interleaved: bool = False
+    rotary_positions: Any = None  # (B, Lnew): of the queries too, in place of those that follow from the above
 
 
 class Append(NamedTuple):
@@ -33,6 +34,38 @@ class Append(NamedTuple):
     @property
     def features(self) -> frozenset[str]:
         return features_of(self.new)
+
+    @property
+    def cache(self) -> Any:
+        return self.operands.k
+
+    @property
+    def named_backend(self) -> str:
+        return self.options.backend
+
+
+class Write(NamedTuple):
+    """A write by slots, in the order of the operator's arguments."""
+
+    k_cache: Any  # (pages, page_size, Hk, D)
+    v_cache: Any
+    k: Any  # (1, tokens, Hk, D)
+    v: Any  # None for a latent cache, where writing K writes V
+    slots: Any  # (tokens,)
+    k_descale: Any = None  # (1, Hk)
+    v_descale: Any = None
+
+    @property
+    def features(self) -> frozenset[str]:
+        return features_of(self)
+
+    @property
+    def cache(self) -> Any:
+        return self.k_cache
+
+    @property
+    def named_backend(self) -> str:
+        return ""
 
 
 def queries_advance(options: Options) -> bool:

@@ -1,4 +1,4 @@
-"""The backends that append to a cache. Each has the pass `append`."""
+"""The backends that write to a cache. Each has the passes `append` and `write`."""
 
 from collections.abc import Iterator
 
@@ -6,26 +6,28 @@ from torch import float64
 
 from ...._runtime import Backend, Device, triton_unsupported_reasons
 from ...problem import FP8
-from ..problem import Append
+from ..problem import Append, Write
 
-_FEATURES = frozenset({"cu_seqlens_new", "cos", "sin", "rotary_start", "interleaved"})
+_FEATURES = frozenset(
+    {"cu_seqlens_new", "cos", "sin", "rotary_start", "interleaved", "rotary_positions", "k_descale", "v_descale"}
+)
 
 
-def _triton_limits(append: Append, device: Device) -> Iterator[str]:
+def _triton_limits(problem: Append | Write, device: Device) -> Iterator[str]:
     yield from triton_unsupported_reasons(device)
-    if append.operands.k.dtype == float64:
+    if problem.cache.dtype == float64:
         yield "has no fp64"
-    if append.operands.k.dtype == FP8 and 0 < device.capability < 89:
+    if problem.cache.dtype == FP8 and 0 < device.capability < 89:
         yield f"needs compute capability 8.9 for fp8, and {device.name} has less"
 
 
-def _triton_priority(append: Append, device: Device) -> int:
+def _triton_priority(problem: Append | Write, device: Device) -> int:
     """Follow the caller's choice for attention, between PyTorch and kernels."""
-    named = append.options.backend
+    named = problem.named_backend
     return -1 if named == "torch" or (device.interpreted and not named) else 1
 
 
-BACKENDS: tuple[Backend[Append], ...] = (
+BACKENDS: tuple[Backend[Append | Write], ...] = (
     Backend(
         name="triton",
         module=f"{__package__}.triton",

@@ -1,4 +1,4 @@
-"""Appending in PyTorch, for any device and for fp64. No value is read on the host."""
+"""Writing to a cache in PyTorch, for any device and for fp64. No value is read on the host."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...problem import FP8, MAX_LENGTH, Operands
-from ..problem import FP8_MAX, NewTokens
+from ..problem import FP8_MAX, NewTokens, Write
 
 
 class Tokens(NamedTuple):
@@ -24,22 +24,37 @@ def append(operands: Operands, new: NewTokens, advance: bool) -> tuple[Tensor | 
         return None if new.cos is None else operands.q.new_zeros(operands.q.shape), lengths.int()
     tokens, k, q = _tokens_of(new.new_k, new.cu_seqlens_new), new.new_k.flatten(0, 1), None
     if new.cos is not None:
-        start = lengths if new.rotary_start is None else new.rotary_start.clamp(-MAX_LENGTH, MAX_LENGTH)
-        k = _rotated(k, start[tokens.sequence] + tokens.position, new)
         queries = _tokens_of(operands.q, operands.cu_seqlens_q)
-        q = _rotated(operands.q.flatten(0, 1), start[queries.sequence] + queries.position * advance, new)
+        k = _rotated(k, _positions(tokens, new, True), new)
+        q = _rotated(operands.q.flatten(0, 1), _positions(queries, new, advance), new)
         q = _narrowed(q, operands.q.dtype).view(operands.q.shape)
     if k.shape[0] and operands.key_positions and operands.k.shape[0]:
         slots = _slots(operands, tokens, lengths)
-        for cache, given, values, descale in (
-            (operands.k, new.new_k, k, operands.k_descale),
-            (operands.v, new.new_v, new.new_v.flatten(0, 1), operands.v_descale),
-        ):
+        written = [(operands.k, new.new_k, k, operands.k_descale)]
+        if new.new_v is not None:
+            written.append((operands.v, new.new_v, new.new_v.flatten(0, 1), operands.v_descale))
+        for cache, given, values, descale in written:
             if descale is not None and given.dtype != FP8:
                 values = values / descale[tokens.sequence, :, None]
             _write(cache, *slots, _narrowed(values, cache.dtype))
     added = count if new.cu_seqlens_new is None else new.cu_seqlens_new.clamp(0, count).diff().clamp_min(0)
     return q, (lengths + added).int()
+
+
+def write(problem: Write) -> None:
+    pages, page_size = problem.k_cache.shape[:2]
+    if not (len(problem.slots) and pages * page_size):
+        return
+    slots = problem.slots.long().clamp(0, pages * page_size - 1)
+    places = slots // page_size, slots % page_size, slots == problem.slots
+    for cache, values, descale in (
+        (problem.k_cache, problem.k, problem.k_descale),
+        (problem.v_cache, problem.v, problem.v_descale),
+    ):
+        if values is not None:
+            if descale is not None and values.dtype != FP8:
+                values = values / descale[..., None]
+            _write(cache, *places, _narrowed(values[0], cache.dtype))
 
 
 def _tokens_of(tensor: Tensor, offsets: Tensor | None) -> Tokens:
@@ -51,6 +66,13 @@ def _tokens_of(tensor: Tensor, offsets: Tensor | None) -> Tokens:
     sequence = (torch.searchsorted(offsets[:-1], token, right=True) - 1).clamp_min(0)
     position = token - offsets[sequence]
     return Tokens(sequence, position, (position >= 0) & (token < offsets[sequence + 1]))
+
+
+def _positions(tokens: Tokens, new: NewTokens, advance: bool) -> Tensor:
+    if new.rotary_positions is not None:
+        return new.rotary_positions.flatten()
+    start = (new.lengths if new.rotary_start is None else new.rotary_start).clamp(-MAX_LENGTH, MAX_LENGTH)
+    return start[tokens.sequence] + tokens.position * advance
 
 
 def _rotated(x: Tensor, positions: Tensor, new: NewTokens) -> Tensor:

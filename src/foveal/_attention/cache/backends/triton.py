@@ -1,4 +1,4 @@
-"""Appending as one Triton kernel. A program takes one token of K, of V or of Q, with all its heads."""
+"""Appending, and writing by slots, each as one Triton kernel. A program takes all the heads of a token of K, V or Q."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,13 +7,13 @@ import torch
 import triton
 import triton.language as tl
 
-from ...._runtime import Buffer, Plan, maximum, next_power_of_2
+from ...._runtime import Buffer, Int64, Plan, maximum, next_power_of_2
 from ...common.params import small_tensor, view
 from ...common.records import Table, Vector, View
 from ...common.seqlen import find_sequence, load_clamped
 from ...problem import FP8, MAX_LENGTH, Operands
 from .. import problem
-from ..problem import NewTokens
+from ..problem import NewTokens, Write
 
 TILE_ELEMENTS = 2048
 MOST_CHANNELS = 256
@@ -54,6 +54,7 @@ class Rotary(NamedTuple):
     sin: Table
     positions: int
     start: Vector
+    by_token: Any  # a table of positions that takes the place of `start`
     query_step: int
     interleaved: bool
 
@@ -110,6 +111,15 @@ def _place_of(token: Token, lengths: Vector, cache: Cache) -> tl.tuple:
 
 
 @triton.jit
+def _position_of(token: Token, rotary: Rotary, step: int) -> tl.tensor:
+    if rotary.by_token is None:
+        return _length_of(rotary.start, token.sequence) + token.position * step
+    else:
+        table = rotary.by_token
+        return tl.load(table.base + token.batch * table.stride + token.row * table.column_stride)
+
+
+@triton.jit
 def _rotated(
     x: tl.tensor,
     heads: tl.tensor,
@@ -156,7 +166,7 @@ def _copy(
             channel = first_channel + tl.arange(0, tile.channels)[None, :]
             x = tl.load(heads + channel * source.view.dim, real & (channel < tile.dim), 0.0)
             if source.rotated:
-                position = _length_of(rotary.start, token.sequence) + token.position * step
+                position = _position_of(token, rotary, step)
                 x = _rotated(x, heads, source.view.dim, real, channel, position, rotary, tile)
             if source.descale is not None:
                 factors = source.descale.base + token.sequence * source.descale.stride
@@ -187,8 +197,9 @@ def append_to_cache(
             row, slot, fits = _place_of(token, lengths, cache)
             if fits & (role == 0):
                 _copy(k, token, cache.k, row, slot, rotary, 1, k_tile)
-            if fits & (role == 1):
-                _copy(v, token, cache.v, row, slot, rotary, 1, v_tile)
+            if v_tile is not None:
+                if fits & (role == 1):
+                    _copy(v, token, cache.v, row, slot, rotary, 1, v_tile)
     elif rotary is not None:
         if index < q.tokens:
             query = _token_at(q, index, sequences)
@@ -197,12 +208,35 @@ def append_to_cache(
         tl.store(ends + index, _length_of(lengths, index) + _new_tokens_of(k, index)[1])
 
 
+@triton.jit
+def write_to_slots(
+    k: Source,
+    v: Source,
+    k_cache: View,
+    v_cache: View,
+    slots: Vector,
+    page_size: int,
+    capacity: int,
+    k_tile: tl.constexpr,
+    v_tile: tl.constexpr,
+) -> None:
+    index, role = tl.program_id(0), tl.program_id(1)
+    slot = tl.load(slots.base + index * slots.stride)
+    zero = index * 0
+    token = Token(zero, index, zero, index, (slot >= 0) & (slot < capacity))
+    if token.real & (role == 0):
+        _copy(k, token, k_cache, slot // page_size, slot % page_size, None, 0, k_tile)
+    if v_tile is not None:
+        if token.real & (role == 1):
+            _copy(v, token, v_cache, slot // page_size, slot % page_size, None, 0, v_tile)
+
+
 def append(plan: Plan, operands: Operands, new: NewTokens, advance: bool) -> tuple[Buffer | None, Buffer]:
     """Write to the caches, and return the rotated queries, if any, and where each sequence now ends."""
     sequences = operands.sequences
     ends = plan.empty((sequences,), torch.int32)
     k = _source(new.new_k, new.cu_seqlens_new, operands.k_descale, new.cos is not None)
-    v = _source(new.new_v, new.cu_seqlens_new, operands.v_descale, False)
+    v = new.new_v and _source(new.new_v, new.cu_seqlens_new, operands.v_descale, False)
     (rows, row_size), tables = (
         operands.k.shape[:2],
         (small_tensor(operands.cache_rows), small_tensor(operands.page_table)),
@@ -213,14 +247,25 @@ def append(plan: Plan, operands: Operands, new: NewTokens, advance: bool) -> tup
         q = _source(operands.q, operands.cu_seqlens_q, None, True)
         rotated, (positions, half) = plan.empty(operands.q.shape, operands.q.dtype), new.cos.shape
         cos, sin = (Table(table, *table.strides) for table in (new.cos, new.sin))
-        rotary = Rotary(
-            cos, sin, positions, small_tensor(new.rotary_start or new.lengths), int(advance), new.interleaved
-        )
+        start, by_token = small_tensor(new.rotary_start or new.lengths), small_tensor(new.rotary_positions)
+        rotary = Rotary(cos, sin, positions, start, by_token, int(advance), new.interleaved)
     grid = (maximum(maximum(k.tokens, q.tokens if q else 0), sequences) if sequences else 0, 3 if rotary else 2)
-    tiles = _tile(operands.k.shape[3], half), _tile(operands.v.shape[3], 0)
+    tiles = _tile(operands.k.shape[3], half), v and _tile(operands.v.shape[3], 0)
     targets = (rotated and view(rotated), cache)
     plan.launch(append_to_cache, grid, q, k, v, *targets, small_tensor(new.lengths), ends, sequences, rotary, *tiles)
     return rotated, ends
+
+
+def write(plan: Plan, problem: Write) -> None:
+    k_cache, v_cache = problem.k_cache, problem.v and problem.v_cache
+    k = _source(problem.k, None, problem.k_descale, False)
+    v = problem.v and _source(problem.v, None, problem.v_descale, False)
+    pages, page_size, _, dim = k_cache.shape
+    plan.launch(
+        write_to_slots, (k.tokens, 2 if v else 1), k, v, view(k_cache), v_cache and view(v_cache),
+        small_tensor(problem.slots), page_size, Int64(pages * page_size),
+        _tile(dim, 0), v_cache and _tile(v_cache.shape[3], 0),
+    )  # fmt: skip
 
 
 def _source(buffer: Buffer, offsets: Buffer | None, descale: Buffer | None, rotated: bool) -> Source:
