@@ -55,7 +55,7 @@ class Variant:
     def suits_hopper(self):
         dims = self.dim, self.v_dim or self.dim
         moved_whole = all(dim <= 256 and dim * self.dtype.itemsize % 16 == 0 for dim in dims)
-        return moved_whole and self.dtype.itemsize < 4 and not self.fp8_cache and not self.layout.startswith("paged")
+        return moved_whole and self.dtype.itemsize < 4 and not (self.dtype == FP8 and self.layout.startswith("paged"))
 
 
 # fmt: off

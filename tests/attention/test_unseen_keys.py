@@ -7,9 +7,7 @@ import foveal
 from foveal._attention import internal
 from foveal.testing import assert_accurate, offsets_of, reference_attention
 
-from .targets import CPU, EVERY, INTERPRETER, KERNELS, TORCH, TRITON, on, same_bits, with_gradients
-
-PAGED = (CPU, INTERPRETER, TORCH, TRITON)
+from .targets import CPU, EVERY, KERNELS, on, same_bits, with_gradients
 
 
 def assert_attends(out, q, k, v, **options):
@@ -21,7 +19,7 @@ def pages(target, count=3):
     return target.qkv(count, 16, 16, 2)[1:]
 
 
-@on(*PAGED)
+@on(*EVERY)
 @pytest.mark.parametrize("freed", [-1, 0, 99], ids=["minus one", "a null page", "past the end"])
 @pytest.mark.parametrize("rule", [{"window": (19, None)}, {"chunk": 24}], ids=["window", "chunk"])
 def test_pages_behind_the_window_may_hold_anything(target, freed, rule):
@@ -32,7 +30,7 @@ def test_pages_behind_the_window_may_hold_anything(target, freed, rule):
     assert_attends(target.attention(q, k, v, causal=True, sequences=layout, **rule), q, *dense, causal=True, **rule)
 
 
-@on(*PAGED)
+@on(*EVERY)
 @pytest.mark.parametrize("missing", [-1, 3, -(2**31)])
 def test_a_page_that_does_not_exist_is_not_seen(target, missing):
     q, (k, v) = target.qkv(2, 3, 3, 2)[0], pages(target)

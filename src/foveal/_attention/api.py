@@ -50,7 +50,8 @@ def attention(
         sink_tokens: So many first keys escape the window's left bound.
         chunk: Keys with `j // chunk == d // chunk`.
         align: `"bottom_right"`: `d = i + Lk - Lq`, from each sequence's real lengths. `"top_left"`: `d = i`.
-        mask: Boolean, True where visible. Broadcasts to `(batch, heads, Lq, Lk)`.
+        mask: Boolean, True where visible. Broadcasts to `(batch, heads, Lq, Lk)`. Over a cache it may instead have
+            a column for each query's own key, as a draft tree does, and then hides no earlier key.
         scale: By default, `dim ** -0.5`.
         softcap: Scores become `softcap * tanh(score / softcap)`.
         bias: Added to the scores, and differentiable. Broadcasts as `mask` does.
@@ -65,6 +66,8 @@ def attention(
         out: Receives the output, and is returned. It is refused if a gradient is needed, or if it overlaps an input.
         deterministic: Make gradients equal bit for bit from run to run. By default, as
             `torch.are_deterministic_algorithms_enabled()` says.
+        batch_invariant: On a GPU, give a query's results the same bits whatever else is in the batch, however its
+            prompt was chunked, and whether or not its keys are in pages.
         backend: `"hopper"`, `"triton"` or `"torch"`, which then runs or raises. By default, the fastest that can.
     """
     check_keywords("attention", options, _KEYWORDS)

@@ -183,12 +183,22 @@ def _checked_bound(bound: Any) -> int:
     return UNBOUNDED if bound >= MAX_LENGTH else bound
 
 
-def checked_score_grid(name: str, grid: Tensor | None, dtypes: tuple[torch.dtype, ...], operands: Operands) -> Any:
+def spans_new_keys(mask: Any, operands: Operands) -> bool:
+    """Whether a mask has a column for each query, and not for each slot of the cache."""
+    if not isinstance(mask, Tensor) or mask.ndim == 0:
+        return False
+    columns = mask.shape[-1]
+    return bool(columns != operands.key_positions and columns != 1 and columns == operands.q.shape[1])
+
+
+def checked_score_grid(
+    name: str, grid: Tensor | None, dtypes: tuple[torch.dtype, ...], operands: Operands, of_new_keys: bool = False
+) -> Any:
     """A mask or a bias, with four axes."""
     if grid is None:
         return None
     check_tensor(name, grid, dtypes, operands.q.device)
-    full = (*operands.lse_shape, operands.key_positions)
+    full = (*operands.lse_shape, operands.q.shape[1] if of_new_keys else operands.key_positions)
     if not broadcasts_to(grid.shape, full):
         raise ValueError(f"{name} must broadcast to (batch, heads, queries, keys) = {full}, got {tuple(grid.shape)}")
     for _ in range(4 - grid.ndim):

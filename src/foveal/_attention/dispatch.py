@@ -23,19 +23,21 @@ from .._runtime import (
 )
 from .._runtime.placeholder import as_meta
 from .backends import BACKENDS, HOPPER, TORCH, TRITON
-from .backends.hopper.support import is_mappable
+from .backends.hopper.support import is_mappable, suits_model
 from .choice import Explanation
 from .problem import BackwardInputs, Call, Gradients, Operands, Options, Result
 
 
 def explanation(operands: Operands, options: Options) -> Explanation:
     device = device_of(operands.q.device)
-    selection = select(BACKENDS, buffers_of(Plan(device), Call(operands, options)), device, options.backend)
+    trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands[:3])
+    call = Call(operands, options, trains)
+    selection = select(BACKENDS, buffers_of(Plan(device), call), device, _named_backend(call, device))
     return Explanation(selection.backend.name if selection.backend else None, selection.reasons)
 
 
 def forward(operands: Operands, options: Options, keep_stats: bool) -> Result:
-    backend = _backend_of(Call(operands, options))
+    backend = _backend_of(Call(operands, options, keep_stats))
     if not backend.launches_kernels:
         return backend.run("forward", empty_result, operands, options, keep_stats)
     if keep_stats:
@@ -45,7 +47,7 @@ def forward(operands: Operands, options: Options, keep_stats: bool) -> Result:
 
 
 def backward(operands: Operands, options: Options, inputs: BackwardInputs, bias_grad: bool) -> Gradients:
-    backend = _backend_of(Call(operands, options))
+    backend = _backend_of(Call(operands, options, True))
     if not backend.launches_kernels:
         return backend.run("backward", empty_gradients, operands, options, inputs, bias_grad)
     if operands.q.is_cuda and not (_is_dense(inputs.dout) or is_mappable(inputs.dout.buffer)):
@@ -71,8 +73,15 @@ def empty_gradients(operands: Operands, options: Options, inputs: BackwardInputs
 
 
 def _backend_of(call: Call) -> Backend[Call]:
-    backend = backend_for(BACKENDS, call, call.options.backend)
+    backend = backend_for(BACKENDS, call, _named_backend(call, call.operands.q.plan.device))
     return TORCH if call.has_no_scores else backend
+
+
+def _named_backend(call: Call, device: Device) -> str:
+    """For batch invariance, only the model may decide: its dtype and dims, and not its batch or its tensors' layout."""
+    if call.options.backend or not call.options.batch_invariant or device.torch_device.type != "cuda":
+        return call.options.backend
+    return HOPPER.name if suits_model(call.operands, device) else TRITON.name
 
 
 def _launch(backend: Backend[Call], name: str, operands: Operands, options: Options, *args: Any) -> Any:
@@ -80,7 +89,7 @@ def _launch(backend: Backend[Call], name: str, operands: Operands, options: Opti
         with operands.q.plan.attempt():
             return backend.run(name, None, operands, options, *args, _uses_tf32(operands))
     except KernelCompileError:
-        if options.backend or backend is not HOPPER:
+        if options.backend or options.batch_invariant or backend is not HOPPER:
             raise
         _warn_of_fallback()
         return _launch(backend_for([TRITON], Call(operands, options)), name, operands, options, *args)
@@ -88,7 +97,7 @@ def _launch(backend: Backend[Call], name: str, operands: Operands, options: Opti
 
 def _compile_backward(backend: Backend[Call], device: Device, call: Call, tf32: bool) -> None:
     """Compile the likeliest backward pass: one that gets a contiguous gradient of the output, and none of the LSE."""
-    operands, options = call
+    operands, options = call[:2]
     out, lse, stats = empty_result(operands, options, True)
     inputs = BackwardInputs(dout=out, dlse=None, out=out, lse=lse, stats=stats)
     plan_for(device, backend.function("backward"), operands, options, inputs, False, tf32).compile()

@@ -38,6 +38,7 @@ class ScoreKeywords(TypedDict, total=False):
     alibi_slopes: Tensor | None
     sink_logits: Tensor | None
     descale: Descale | None
+    batch_invariant: bool
     backend: str | None
 
 
@@ -67,6 +68,8 @@ def normalise(
 
 def with_options(
     operands: Operands,
+    over_cache: bool = False,
+    /,
     *,
     causal: bool = False,
     window: Window | None = None,
@@ -83,11 +86,15 @@ def with_options(
     descale: Descale | None = None,
     max_seqlen_q: int | None = None,
     deterministic: bool | None = None,
+    batch_invariant: bool = False,
     backend: str | None = None,
 ) -> tuple[Operands, Options]:
     q_descale, k_descale, v_descale = checks.checked_descale(descale, operands)
+    mask_of_new_keys = (over_cache or operands.page_table is not None) and checks.spans_new_keys(mask, operands)
+    if mask_of_new_keys and align != "bottom_right":
+        raise ValueError(f"a mask over the new tokens alone needs align='bottom_right', got {align!r}")
     operands = operands._replace(
-        mask=checks.checked_score_grid("mask", mask, (torch.bool,), operands),
+        mask=checks.checked_score_grid("mask", mask, (torch.bool,), operands, mask_of_new_keys),
         bias=checks.checked_score_grid("bias", bias, FLOATS, operands),
         alibi_slopes=checks.checked_slopes(alibi_slopes, operands),
         sink_logits=checks.checked_sink_logits(sink_logits, operands),
@@ -116,6 +123,8 @@ def with_options(
         dropout_p=float(dropout_p),
         max_queries=0 if max_seqlen_q is None else checked_count("max_seqlen_q", max_seqlen_q, 0),
         deterministic=torch.are_deterministic_algorithms_enabled() if deterministic is None else bool(deterministic),
+        batch_invariant=bool(batch_invariant),
+        mask_of_new_keys=mask_of_new_keys,
         backend=str(backend or ""),
     )
 

@@ -1,5 +1,6 @@
 """An attention call, normalised. Backends see these records and nothing of the public arguments."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,9 @@ from .._runtime.checks import LARGEST_FP32
 UNBOUNDED = -1
 MAX_LENGTH = 1 << 29  # positions, windows and chunks are summed in 32 bits
 DECODING_ROWS = 64
+FEW_SEQUENCES = 4
+FEW_ROWS = 8192  # queries times heads, which leave most of a card idle unless their keys are split
+LONG_CACHE = 2048
 FP8 = torch.float8_e4m3fn
 
 
@@ -85,6 +89,8 @@ class Options(NamedTuple):
     deterministic: bool = False
     backend: str = ""  # empty for the best that can run
     overfull: bool = False  # k_lengths count new tokens that found no slot, so they place the queries unclamped
+    batch_invariant: bool = False
+    mask_of_new_keys: bool = False  # the mask's columns are the queries' own keys, and earlier keys are visible
 
 
 class Call(NamedTuple):
@@ -92,6 +98,7 @@ class Call(NamedTuple):
 
     operands: Operands
     options: Options
+    trains: bool = False  # there is a backward pass too
 
     @property
     def features(self) -> frozenset[str]:
@@ -153,3 +160,24 @@ def decoding_rows(operands: Operands, options: Options) -> int:
         queries = minimum(queries, options.max_queries or cdiv(queries, operands.sequences))
     rows = queries * (operands.q.shape[2] // operands.k.shape[2])
     return rows if rows <= DECODING_ROWS and operands.key_positions >= 4 * queries else 0
+
+
+def is_serving(operands: Operands, options: Options) -> bool:
+    """Whether queries meet a cache, or are far fewer than the keys. Then a group shares tiles, and keys are split."""
+    if operands.page_table is not None or operands.k.dtype != operands.q.dtype or decoding_rows(operands, options):
+        return True
+    queries, keys = operands.q.shape[1], operands.key_positions
+    if operands.cu_seqlens_q is not None:
+        return operands.cu_seqlens_k is None or keys >= 4 * queries
+    return keys >= maximum(4 * queries, LONG_CACHE) and math.prod(operands.lse_shape) <= FEW_ROWS
+
+
+def is_small_decoding(operands: Operands, options: Options) -> bool:
+    """Whether so few sequences decode that splitting them all alike is as good as going by their lengths."""
+    return operands.sequences <= FEW_SEQUENCES and decoding_rows(operands, options) > 0
+
+
+def most_keys_seen(operands: Operands, options: Options) -> int:
+    if options.left == UNBOUNDED or options.right == UNBOUNDED:
+        return operands.key_positions
+    return minimum(operands.key_positions, options.left + options.right + options.sink_tokens + 1)

@@ -21,6 +21,10 @@ class Device:
     l2_cache: int = 4 << 20
     interpreted: bool = False  # kernels run in Triton's CPU interpreter
 
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
 
 @functools.cache
 def device_of(torch_device: torch.device) -> Device:

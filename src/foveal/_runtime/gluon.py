@@ -8,6 +8,7 @@ import torch
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.runtime.jit import mangle_type
@@ -15,6 +16,7 @@ from triton.runtime.jit import mangle_type
 __all__ = [
     "REGISTERS",
     "GluonASTSource",
+    "async_copy_to_shared",
     "descriptor_type",
     "tma_load",
     "tma_store",
@@ -24,35 +26,45 @@ __all__ = [
 
 
 class Registers(NamedTuple):
-    """For each thread. The producer gives up what the consumers gain."""
+    """For each thread. The other roles give up what the consumers gain."""
 
     at_launch: int
     consumer: int
-    producer: int
+    others: tuple[int, ...]
 
 
-REGISTERS = {1: Registers(168, 248, 88), 2: Registers(168, 240, 24), 3: Registers(128, 160, 32)}  # by consumers
+# By the number of consumer warpgroups, and the warps of each other role.
+REGISTERS = {
+    (1, (1,)): Registers(168, 248, (88,)),
+    (2, (1,)): Registers(168, 240, (24,)),
+    (3, (1,)): Registers(128, 160, (32,)),
+    (1, (4,)): Registers(168, 248, (88,)),
+    (2, (4,)): Registers(168, 224, (56,)),
+    (3, (4,)): Registers(128, 160, (32,)),
+    (1, (4, 4)): Registers(168, 248, (128, 128)),
+    (2, (4, 4)): Registers(128, 200, (56, 56)),
+}
 
 
 @builtin
-def warp_specialize(
-    produce: Any,
-    producer_args: Any,
-    consume: Any,
-    consumer_args: Any,
-    groups: gl.constexpr,
-    _semantic: Any = None,
-    _generator: Any = None,
-) -> None:
-    """Run `produce` on one warp, and `consume` on each of `groups` warpgroups, whose number is its last argument."""
-    count = groups.value
-    roles = [(consume, gl.tuple([*consumer_args, gl.constexpr(group)])) for group in range(count)]
+def warp_specialize(cfg: gl.constexpr, *functions_and_args: Any, _semantic: Any = None, _generator: Any = None) -> None:
+    """Take each role's function, followed by the tuple of its arguments.
+
+    The first runs on each of `cfg.warpgroups`, and gets its number as one more argument. The others have
+    `cfg.other_warps`, and those beyond its end do not run.
+    """
+    (consume, consumer_args), *others = zip(functions_and_args[::2], functions_and_args[1::2], strict=True)
+    count, warps = cfg.value.warpgroups.value, tuple(number.value for number in cfg.value.other_warps)
+    roles = [
+        *((consume, gl.tuple([*consumer_args, gl.constexpr(group)])) for group in range(count)),
+        *others[: len(warps)],
+    ]
     # The first warpgroup is the one that was launched, and gets the registers that are left.
-    warps = [4] * (count - 1) + [1]
-    registers = [REGISTERS[count].consumer] * (count - 1) + [REGISTERS[count].producer]
-    _semantic.warp_specialize([*roles, (produce, producer_args)], warps, registers, _generator)
+    _, consumer, rest = REGISTERS[count, warps]
+    _semantic.warp_specialize(roles, [*[4] * (count - 1), *warps], [*[consumer] * (count - 1), *rest], _generator)
 
 
+async_copy_to_shared = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 warpgroup_barrier = getattr(gl, "barrier", None) or gl.thread_barrier

@@ -104,7 +104,7 @@ def attention_with_cache(
     checks.check_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
     q, k, v = checks.autocast_for(k_cache, q), checks.autocast_for(k_cache, k), checks.autocast_for(k_cache, v)
     operands = checks.check_layout(q, k_cache, v_cache, cu_seqlens_q, page_table, cache_rows, k_start)
-    operands, settings = with_options(operands, max_seqlen_q=max_seqlen_q, deterministic=False, **options)
+    operands, settings = with_options(operands, True, max_seqlen_q=max_seqlen_q, deterministic=False, **options)
     new = checks.checked_new_tokens(
         operands, lengths, k, v, cu_seqlens_new, rotary, rotary_start, rotary_interleaved, rotary_positions
     )

@@ -52,7 +52,7 @@ def plan_block_lists(
 
     Lists are quadratic in the length. A broadcast mask is not, so it gets none that would outgrow it and the queries.
     """
-    if operands.mask is None:
+    if params.mask is None or params.mask.of_new_keys:
         return None
     heads_per_block = 1 if cfg.kv_outer else schedule.heads_per_block
     heads = cdiv(operands.mask.shape[1], heads_per_block)

@@ -27,20 +27,18 @@ def _is_padding(rows: tl.tensor, batch: tl.tensor, params: Params, KEYS: tl.cons
 
 
 @triton.jit
-def fill_padding(
+def fill_rows(
+    block: tl.tensor,
     tensors: tl.tuple,
     row_sizes: tl.tuple,
     row_outputs: RowOutputs,
-    counter: tl.tensor,
     params: Params,
     KEYS: tl.constexpr,
 ) -> None:
     """Fill the padding among ROWS rows of each contiguous tensor. A row has `row_sizes[i]` = heads * dim elements."""
-    if counter is not None:
-        tl.store(counter, 0, tl.program_id(0) == 0)
     total = params.seqlens.keys if KEYS else params.seqlens.queries
-    batch = tl.program_id(0) // tl.cdiv(total, ROWS)
-    rows = tl.program_id(0) % tl.cdiv(total, ROWS) * ROWS + tl.arange(0, ROWS)
+    batch = block // tl.cdiv(total, ROWS)
+    rows = block % tl.cdiv(total, ROWS) * ROWS + tl.arange(0, ROWS)
     padding = _is_padding(rows, batch, params, KEYS)
     if tl.max(padding.to(tl.int32)) == 0:
         return
@@ -56,6 +54,20 @@ def fill_padding(
             if keeps_stats(row_outputs):
                 tl.store(row_outputs.row_max + index, 0.0, padding)
                 tl.store(row_outputs.log_sum + index, float("inf"), padding)
+
+
+@triton.jit
+def fill_padding(
+    tensors: tl.tuple,
+    row_sizes: tl.tuple,
+    row_outputs: RowOutputs,
+    counter: tl.tensor,
+    params: Params,
+    KEYS: tl.constexpr,
+) -> None:
+    if counter is not None:
+        tl.store(counter, 0, tl.program_id(0) == 0)
+    fill_rows(tl.program_id(0), tensors, row_sizes, row_outputs, params, KEYS)
 
 
 def has_padding(params: Params, keys: bool = False) -> bool:

@@ -130,8 +130,9 @@ def get_block_range(
     blocks = local_block_range(work.block * cfg.tile_outer, cfg.tile_outer, seqlen, params.local, cfg)
     if params.mask is None:
         return blocks
-    elif block_lists is None:  # Every block then needs masking.
-        return BlockRange(blocks.count, blocks.sink_blocks, blocks.first, blocks.first * 0, blocks.first * 0, ())
+    elif block_lists is None:  # Every block that the mask spans then needs masking.
+        stop = tl.minimum(blocks.unmasked_stop, seqlen.diagonal) if params.mask.of_new_keys else blocks.first * 0
+        return BlockRange(blocks.count, blocks.sink_blocks, blocks.first, blocks.unmasked_start, stop, ())
     else:
         inner_length = seqlen.q_length if cfg.kv_outer else seqlen.k_length
         block_list = BlockList(
@@ -156,7 +157,7 @@ def warpgroup_range(
     """Narrow a tile's range to one warpgroup's queries, which may end sooner and mask less. Not for block lists."""
     narrow = local_block_range(first_row, ROWS, seqlen, local, cfg)
     count = blocks.sink_blocks + (narrow.first + narrow.count - narrow.sink_blocks) - blocks.first
-    count = tl.where(first_row < seqlen.q_length, count, 0)
+    count = tl.where(first_row < seqlen.q_length * cfg.pack_gqa, count, 0)
     return BlockRange(
         tl.minimum(count, blocks.count),
         blocks.sink_blocks,
@@ -184,11 +185,15 @@ def load_score_tensor(tensor: ScoreTensor, pos: Positions, seqlen: SeqlenInfo, s
 
     The load is bounded by the tensor. Bounding it by the sequence, whose length may be odd, would stop vectorisation.
     """
-    column = seqlen.k_start + pos.key
     pointers = tensor.base + seqlen.q_batch * tensor.batch + pos.head * tensor.head
     if tensor.rows_differ:
         pointers += tl.minimum(seqlen.q_start + pos.query, seqlens.queries - 1) * tensor.row
-    return tl.load(pointers + column * tensor.column, column < tensor.columns, 0)
+    if tensor.of_new_keys:
+        column = seqlen.q_start + pos.key - seqlen.diagonal
+        return tl.load(pointers + column * tensor.column, (pos.key >= seqlen.diagonal) & (column < tensor.columns), 1)
+    else:
+        column = seqlen.k_start + pos.key
+        return tl.load(pointers + column * tensor.column, column < tensor.columns, 0)
 
 
 @triton.jit

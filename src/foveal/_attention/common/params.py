@@ -7,7 +7,17 @@ import torch
 
 from ..._runtime import Buffer, Device, Divisible, Int64, Plan, minimum, next_power_of_2
 from ..dropout import keep_gain, keep_threshold
-from ..problem import FP8, UNBOUNDED, Operands, Options, Result, decoding_rows, longest_sequence, scale_before_tanh
+from ..problem import (
+    FP8,
+    UNBOUNDED,
+    Operands,
+    Options,
+    Result,
+    is_serving,
+    longest_sequence,
+    most_keys_seen,
+    scale_before_tanh,
+)
 from .records import (
     Config,
     Dropout,
@@ -91,7 +101,7 @@ def make_params(operands: Operands, options: Options, backward: bool = False) ->
         seqlens=seqlens,
         local=local,
         score=_score_params(operands, options),
-        mask=_score_tensor(operands.mask, operands),
+        mask=_score_tensor(operands.mask, operands, options.mask_of_new_keys),
         dropout=_dropout(operands, options),
         compact_stats=backward and _has_very_short_sequences(operands),
     )
@@ -115,13 +125,11 @@ def allocate_dk_dv(plan: Plan, operands: Operands, heads_per_block: int) -> tupl
 def _has_very_long_rows(operands: Operands, options: Options) -> bool:
     """A 16-bit MMA truncates its fp32 sum, so O loses about 2^-27 of itself for each key. Does that reach half an ulp?
 
-    A page table gives only the capacity, which says nothing of the lengths.
+    In serving, the shapes give only a cache's capacity, and the longest rows are split.
     """
-    if operands.page_table is not None or decoding_rows(operands, options):
+    if options.batch_invariant or is_serving(operands, options):
         return False
-    keys = longest_sequence(operands, options)
-    if options.left != UNBOUNDED and options.right != UNBOUNDED:
-        keys = minimum(keys, options.left + options.right)
+    keys = minimum(longest_sequence(operands, options), most_keys_seen(operands, options))
     return keys > int(torch.finfo(operands.q.dtype).eps * 2**26)
 
 
@@ -171,8 +179,9 @@ def small_tensor(buffer: Buffer | None) -> Any:
     return buffer and (Vector if buffer.ndim == 1 else Table)(buffer.unaligned(), *map(Int64, buffer.strides))
 
 
-def _score_tensor(buffer: Buffer | None, operands: Operands) -> ScoreTensor | None:
+def _score_tensor(buffer: Buffer | None, operands: Operands, of_new_keys: bool = False) -> ScoreTensor | None:
     if buffer is None:
         return None
     batch, head, row, column = buffer.strides
-    return ScoreTensor(buffer, batch, head, row, column, Divisible(operands.key_positions), row != 0)
+    columns = operands.q.shape[1] if of_new_keys else Divisible(operands.key_positions)
+    return ScoreTensor(buffer, batch, head, row, column, columns, row != 0, of_new_keys)

@@ -3,7 +3,7 @@
 A record that may itself be None holds no None: Triton 3.6 fails when it tests one that does.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 
@@ -30,6 +30,11 @@ class Config:
     @property
     def max_padded_dim(self) -> int:
         return max(sum(self.head_dim_chunks), sum(self.v_dim_chunks))
+
+
+def common_config(cfg: Config) -> Config:
+    """Drop a backend's own fields, so that they do not have a shared kernel compiled again."""
+    return Config(**{field.name: getattr(cfg, field.name) for field in fields(Config)})
 
 
 class View(NamedTuple):
@@ -63,6 +68,7 @@ class ScoreTensor(NamedTuple):
     column: int
     columns: int  # Lk again, with its divisibility known
     rows_differ: bool
+    of_new_keys: bool  # see `Options`; the columns are then Lq
 
 
 class SeqlenParams(NamedTuple):
@@ -139,6 +145,14 @@ class Schedule(NamedTuple):
     l2_swizzle: int = 1  # heads in a section, whose tiles are interleaved, longest first
     swizzled_heads: int = 0  # heads in sections of that size; all the others form one last section
     batch_minor: int = 0  # neighbouring work tiles differ in their sequence rather than their head
+
+
+class WorkTable(NamedTuple):
+    """How the GPU has divided a call, by its real lengths: see work_table.py."""
+
+    base: Any  # int32: a header, and then a plane with an entry for each sequence for each of its columns
+    heads: int  # KV heads
+    heads_per_block: int  # the query heads of each
 
 
 class BlockLists(NamedTuple):

@@ -13,12 +13,21 @@ from .seqlen import SeqlenInfo, find_sequence, get_seqlen_info, packed_first_blo
 PACKED_L2_SWIZZLE = 4  # heads
 
 
+class Split(NamedTuple):
+    """One of the `count` parts into which a tile's keys are split."""
+
+    number: tl.tensor
+    count: tl.tensor
+    slot: tl.tensor  # where its partial result goes, if `count` exceeds one
+
+
 class WorkTile(NamedTuple):
-    """One unit of work. All fields are int32 scalars."""
+    """One unit of work. The numbers are int32 scalars."""
 
     sequence: tl.tensor
     head: tl.tensor
     block: tl.tensor  # m_block, or n_block if `kv_outer`; negative if the sequence is too short to have it
+    split: tl.tuple  # a Split, or empty in kernels that never split
 
 
 @triton.jit
@@ -37,9 +46,9 @@ def get_work_tile(index: tl.tensor, schedule: Schedule, seqlens: SeqlenParams, c
         seq_idx, head, rank = _decode_batched(index, schedule, seqlens)
     else:
         seq_idx, head, rank = _decode_packed(index, schedule, seqlens, cfg)
-    num_blocks = _num_outer_blocks(get_seqlen_info(seqlens, seq_idx), cfg)
+    num_blocks = num_outer_blocks(get_seqlen_info(seqlens, seq_idx), cfg)
     block = rank if cfg.kv_outer else num_blocks - 1 - rank
-    return WorkTile(seq_idx, head, tl.where(block < num_blocks, block, -1))
+    return WorkTile(seq_idx, head, tl.where(block < num_blocks, block, -1), ())
 
 
 @triton.jit
@@ -76,7 +85,7 @@ def _decode_packed(index: tl.tensor, schedule: Schedule, seqlens: SeqlenParams, 
 
 
 @triton.jit
-def _num_outer_blocks(seqlen: SeqlenInfo, cfg: tl.constexpr) -> tl.tensor:
+def num_outer_blocks(seqlen: SeqlenInfo, cfg: tl.constexpr) -> tl.tensor:
     return tl.cdiv(seqlen.k_length if cfg.kv_outer else seqlen.q_length * cfg.pack_gqa, cfg.tile_outer)
 
 

@@ -61,11 +61,21 @@ def scaled(tile: tl.tuple, factor: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _widened(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Convert a chunk of K or V. A card without fp8 instructions is given an fp8 cache as bytes."""
+    if x.dtype == tl.uint8:
+        bits = x.to(tl.uint16)
+        magnitude = tl.where(bits & 0x7F == 0x7F, 0x7E00, (bits & 0x7F) << 7).to(tl.uint16)  # 0x7F is NaN.
+        x = (magnitude | ((bits & 0x80) << 8)).to(tl.float16, bitcast=True) * 256.0  # The exponents' biases differ.
+    return x.to(dtype)
+
+
+@triton.jit
 def matmul_nt(a: tl.tuple, b: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
     """Return a @ b^T as one (M, N) tensor in fp32, from tiles of (M, dim) and (N, dim)."""
     acc = tl.zeros([a[0].shape[0], b[0].shape[0]], tl.float32)
     for i in tl.static_range(len(a)):
-        acc = tl.dot(a[i], tl.trans(b[i].to(a[i].dtype)), acc, cfg.precision, max_num_imprecise_acc=FP8_SUM)
+        acc = tl.dot(a[i], tl.trans(_widened(b[i], a[i].dtype)), acc, cfg.precision, max_num_imprecise_acc=FP8_SUM)
     return acc
 
 
@@ -75,7 +85,7 @@ def rescale_and_add(acc: tl.tuple, rescale: tl.tensor, p: tl.tensor, v: tl.tuple
     if cfg.two_level:
         tile: tl.tuple = ()
         for i in tl.static_range(len(acc)):
-            tile += (tl.fma(acc[i], rescale[:, None], tl.dot(p, v[i].to(p.dtype))),)
+            tile += (tl.fma(acc[i], rescale[:, None], tl.dot(p, _widened(v[i], p.dtype))),)
         return tile
     else:
         return matmul_acc(scaled(acc, rescale[:, None]), p, v, cfg)
@@ -86,5 +96,5 @@ def matmul_acc(acc: tl.tuple, a: tl.tensor, b: tl.tuple, cfg: tl.constexpr) -> t
     """Return acc + a @ b, where `a` is one (M, N) tensor, and `acc` and `b` are tiles of (M, dim) and (N, dim)."""
     tile: tl.tuple = ()
     for i in tl.static_range(len(acc)):
-        tile += (tl.dot(a, b[i].to(a.dtype), acc[i], cfg.precision),)
+        tile += (tl.dot(a, _widened(b[i], a.dtype), acc[i], cfg.precision),)
     return tile

@@ -1,7 +1,8 @@
-"""How the producer warp fills the K and V stages of a forward kernel.
+"""How the producer fills the K and V stages of a forward kernel.
 
-The kernel knows only these functions and the pipelines that they fill. A K stage holds (N, dim), and a V stage holds
-(N, v_dim), or (v_dim, N) if V is transposed. Keys past the end of the sequence are zeros in both.
+A K stage holds (N, dim), and a V stage holds (N, v_dim), or (v_dim, N) if V is transposed. Keys past the end of the
+sequence, or without a page, are zeros in both. A block that lies in one piece is loaded by TMA. With `cfg.gathers_kv`
+it may cross pages, and is gathered row by row.
 """
 
 from typing import NamedTuple
@@ -12,72 +13,100 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...._runtime import Buffer
-from ...common.records import Config, SeqlenParams
+from ...common.mask import within_reach
+from ...common.pages import load_page, page_exists, row_in_page
+from ...common.records import Params, SeqlenParams
 from ...common.seqlen import SeqlenInfo, packed_first_block
-from ...problem import Operands
+from .gather import RowSource, gather_numbered, gather_pipeline, row_source
 from .pipeline import Pipeline, load_stage, tma_pipeline
-from .tma import TmaTensor, dense_tma_tensor, load_rows, sequence_tma_tensor, stage_bytes
+from .tma import TmaTensor, dense_tma_tensor, load_rows, sequence_tma_tensor
 
 TRANSPOSED_V_PADDING = gl.constexpr(128)  # keys, to a multiple of which each sequence is padded
 
 
-class KVLoader(NamedTuple):
-    k: TmaTensor
-    v: TmaTensor
-    v_transposed: bool
+class KeyBlock(NamedTuple):
+    """One step's keys."""
+
+    seqlen: SeqlenInfo
+    head: gl.tensor
+    start: gl.tensor
+    pages: gl.tensor  # from `find_pages`
 
 
-def make_kv_loader(operands: Operands, cfg: Config, transposed_v: Buffer | None = None) -> KVLoader:
-    """Load contiguous sequences by TMA. A `transposed_v` of (sequences or 1, heads, v_dim, keys) replaces V."""
-    if transposed_v is None:
-        v = sequence_tma_tensor(operands.v, cfg.tile_inner, cfg.v_dim_chunks)
+def kv_source(tensor: Buffer, rows: int, chunks: tuple[int, ...], gathered: bool) -> TmaTensor | RowSource:
+    return row_source(tensor) if gathered else sequence_tma_tensor(tensor, rows, chunks)
+
+
+def transposed_v_source(transposed: Buffer, rows: int, chunks: tuple[int, ...]) -> TmaTensor:
+    """Map a V of shape (sequences or 1, heads, v_dim, keys)."""
+    return dense_tma_tensor(transposed, *((chunk, rows) for chunk in chunks))
+
+
+@gluon.jit
+def kv_pipeline(
+    source: TmaTensor | RowSource,
+    CHUNKS: gl.constexpr,
+    STAGES: gl.constexpr,
+    CONSUMERS: gl.constexpr,
+    cfg: gl.constexpr,
+) -> Pipeline:
+    if cfg.gathers_kv:
+        return gather_pipeline(source.base.dtype.element_ty, cfg.tile_inner, CHUNKS, STAGES, CONSUMERS)
     else:
-        v = dense_tma_tensor(transposed_v, *((chunk, cfg.tile_inner) for chunk in cfg.v_dim_chunks))
-    k = sequence_tma_tensor(operands.k, cfg.tile_inner, cfg.head_dim_chunks)
-    return KVLoader(k=k, v=v, v_transposed=transposed_v is not None)
-
-
-def kv_stage_bytes(loader: KVLoader) -> tuple[int, int]:
-    return stage_bytes(loader.k), stage_bytes(loader.v)
+        return tma_pipeline(source.maps, STAGES, CONSUMERS)
 
 
 @gluon.jit
-def make_k_pipeline(loader: KVLoader, STAGES: gl.constexpr, CONSUMERS: gl.constexpr) -> Pipeline:
-    return tma_pipeline(loader.k.maps, STAGES, CONSUMERS)
+def _keys_from(start: gl.tensor, cfg: gl.constexpr) -> gl.tensor:
+    """Return a block's (N,) keys, one for each thread."""
+    return start + gl.arange(0, cfg.tile_inner, gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @gluon.jit
-def make_v_pipeline(loader: KVLoader, STAGES: gl.constexpr, CONSUMERS: gl.constexpr) -> Pipeline:
-    return tma_pipeline(loader.v.maps, STAGES, CONSUMERS)
+def find_pages(start: gl.tensor, seqlen: SeqlenInfo, params: Params, cfg: gl.constexpr) -> gl.tensor:
+    """Start loading the page of the block at `start`, or of each of its keys. A step ahead, it hides the wait."""
+    if cfg.gathers_kv:
+        key = _keys_from(start, cfg)
+        return load_page(key, within_reach(key, seqlen, params.local), seqlen, params.seqlens, cfg)
+    elif params.seqlens.page_table is not None:
+        return load_page(start, True, seqlen, params.seqlens, cfg)
+    else:
+        return 0
 
 
 @gluon.jit
-def load_k(
-    loader: KVLoader, pipe: Pipeline, count: gl.tensor, seqlen: SeqlenInfo, kv_head: gl.tensor, start: gl.tensor
-) -> None:
-    """Acquire a K stage, and fill it with the sequence's keys from `start`."""
-    load_rows(pipe, count, loader.k, seqlen, kv_head, start, True)
-
-
-@gluon.jit
-def load_v(
-    loader: KVLoader,
+def load_block(
     pipe: Pipeline,
     count: gl.tensor,
-    seqlen: SeqlenInfo,
-    kv_head: gl.tensor,
-    start: gl.tensor,
+    source: TmaTensor | RowSource,
+    block: KeyBlock,
     seqlens: SeqlenParams,
+    DIM: gl.constexpr,
+    cfg: gl.constexpr,
 ) -> None:
-    """Acquire a V stage, and fill it with the sequence's values from `start`."""
-    if loader.v_transposed:
-        batch, column = transposed_v_origin(seqlen, seqlens)
-        coords: gl.tuple = ()
-        for i in gl.static_range(len(loader.v.maps)):
-            coords += ((batch, kv_head, i * loader.v.maps[0].block_shape[2], column + start),)
-        load_stage(pipe, count, loader.v.maps, coords)
+    """Acquire a stage, and start filling it from K, or from a V that is not transposed."""
+    seqlen, start = block.seqlen, block.start
+    if seqlens.page_table is not None:
+        exists = page_exists(block.pages, seqlens)
+        page = gl.where(exists, block.pages, 0).to(gl.int32)
+    if cfg.gathers_kv:
+        numbers = page * source.batch + row_in_page(_keys_from(start, cfg), seqlen, cfg) * source.row
+        gather_numbered(pipe, count, source, block.head, gl.where(exists, numbers, -1), DIM)
+    elif seqlens.page_table is not None:  # The page is taken for a short sequence, so TMA stops at its last key.
+        row = row_in_page(start, seqlen, cfg)
+        keys = gl.where(exists, gl.minimum(seqlen.k_length - start + row, cfg.page_size), 0)
+        load_rows(pipe, count, source, SeqlenInfo(0, 0, 0, 0, page, 0, keys, 0), block.head, row, True)
     else:
-        load_rows(pipe, count, loader.v, seqlen, kv_head, start, True)
+        load_rows(pipe, count, source, seqlen, block.head, start, True)
+
+
+@gluon.jit
+def load_transposed_v(pipe: Pipeline, count: gl.tensor, v: TmaTensor, block: KeyBlock, seqlens: SeqlenParams) -> None:
+    batch, column = transposed_v_origin(block.seqlen, seqlens)
+    coords: gl.tuple = ()
+    for i in gl.static_range(len(v.maps)):
+        coords += ((batch, block.head, i * v.maps[0].block_shape[2], column + block.start),)
+    load_stage(pipe, count, v.maps, coords)
 
 
 @triton.jit

@@ -61,6 +61,20 @@ def allocate_tiles(maps: gl.tuple, STAGES: gl.constexpr) -> gl.tuple:
     ]
 
 
+@gluon.constexpr_function
+def _swizzled_layout(dtype: gl.dtype, width: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(min(width * dtype.primitive_bitwidth // 8, 128), dtype.primitive_bitwidth, rank=2)
+
+
+@gluon.jit
+def swizzled_tiles(dtype: gl.constexpr, ROWS: gl.constexpr, CHUNKS: gl.constexpr, STAGES: gl.constexpr) -> gl.tuple:
+    """Allocate a (STAGES, ROWS, chunk) buffer for each chunk, laid out as an MMA reads it."""
+    buffers: gl.tuple = ()
+    for i in gl.static_range(len(CHUNKS)):
+        buffers += (gl.allocate_shared_memory(dtype, [STAGES, ROWS, CHUNKS[i]], _swizzled_layout(dtype, CHUNKS[i])),)
+    return buffers
+
+
 @gluon.jit
 def tma_pipeline(maps: gl.tuple, STAGES: gl.constexpr, CONSUMERS: gl.constexpr) -> Pipeline:
     """Allocate a pipeline whose stage holds one box of each tensor map."""
@@ -75,6 +89,11 @@ def _stage_of(pipe: Pipeline, count: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _phase_of(pipe: Pipeline, count: gl.tensor) -> gl.tensor:
     return (count.to(gl.uint32) // pipe.full.shape[0] & 1).to(gl.int32)
+
+
+@gluon.jit
+def full_barrier(pipe: Pipeline, count: gl.tensor) -> gl.shared_memory_descriptor:
+    return pipe.full.index(_stage_of(pipe, count))
 
 
 @gluon.jit
@@ -94,7 +113,7 @@ def producer_acquire(pipe: Pipeline, count: gl.tensor) -> gl.tuple:
 @gluon.jit
 def producer_commit(pipe: Pipeline, count: gl.tensor) -> None:
     """Arrive on the full barrier of a stage that threads have written."""
-    mbarrier.arrive(pipe.full.index(_stage_of(pipe, count)))
+    mbarrier.arrive(full_barrier(pipe, count))
 
 
 @gluon.constexpr_function
@@ -106,7 +125,7 @@ def _bytes_of(types: gl.tuple_type) -> int:
 def load_stage(pipe: Pipeline, count: gl.tensor, maps: gl.tuple, coords: gl.tuple) -> None:
     """Acquire a stage, and start a TMA load into each of its buffers. The loads complete its full barrier."""
     buffers = producer_acquire(pipe, count)
-    full = pipe.full.index(_stage_of(pipe, count))
+    full = full_barrier(pipe, count)
     mbarrier.expect(full, _bytes_of(maps.type))
     for i in gl.static_range(len(maps)):
         tma_load(maps[i], coords[i], full, buffers[i])
@@ -115,7 +134,7 @@ def load_stage(pipe: Pipeline, count: gl.tensor, maps: gl.tuple, coords: gl.tupl
 @gluon.jit
 def consumer_wait(pipe: Pipeline, count: gl.tensor, when: gl.tensor = True) -> gl.tuple:
     """Wait until the stage is full, unless `when` is false, and return its buffers."""
-    mbarrier.wait(pipe.full.index(_stage_of(pipe, count)), _phase_of(pipe, count), when)
+    mbarrier.wait(full_barrier(pipe, count), _phase_of(pipe, count), when)
     return stage_buffers(pipe, count)
 
 

@@ -9,12 +9,12 @@ from triton.experimental.gluon import language as gl
 from ...._runtime import Buffer, Plan
 from ...._runtime.gluon import warpgroup_barrier
 from ...._runtime.pdl import pdl_wait_and_launch
-from ...common.records import Schedule, SeqlenParams
-from ...common.tile_scheduler import WorkTile, get_work_tile
+from ...common.records import Schedule, SeqlenParams, WorkTable
+from ...common.tile_scheduler import Split, WorkTile, get_work_tile
+from ...common.work_table import LANES, total_work_tiles, work_tile_from_table
 from .pipeline import Pipeline, consumer_release, consumer_wait, make_pipeline, producer_acquire, producer_commit
 
 COUNTERS = tl.constexpr(4)
-WORK_TILE_FIELDS = gl.constexpr(len(WorkTile._fields))
 
 
 @triton.jit
@@ -36,10 +36,10 @@ def _word_layout(warps: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def make_work_pipeline(CONSUMERS: gl.constexpr) -> Pipeline:
-    """Allocate a two-stage pipeline that carries a WorkTile, with one word for each field."""
+def make_work_pipeline(CONSUMERS: gl.constexpr, SPLITS: gl.constexpr) -> Pipeline:
+    """Allocate a two-stage pipeline that carries a WorkTile, with one word for each number."""
     words: gl.tuple = ()
-    for _ in gl.static_range(WORK_TILE_FIELDS):
+    for _ in gl.static_range(6 if SPLITS else 3):
         words += (gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),)
     return make_pipeline(words, 1, CONSUMERS)
 
@@ -54,14 +54,19 @@ def next_index(index: gl.tensor, counter: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def find_work(
-    index: gl.tensor, counter: gl.tensor, schedule: Schedule, seqlens: SeqlenParams, cfg: gl.constexpr
+    index: gl.tensor, counter: gl.tensor, schedule: Schedule | WorkTable, seqlens: SeqlenParams, cfg: gl.constexpr
 ) -> gl.tuple:
     """Return the first work tile that exists from `index` on, and its index. Its block is negative if none is left."""
-    work = WorkTile(0, 0, -1)
-    while (work.block < 0) & (index < schedule.total):
-        work = get_work_tile(index, schedule, seqlens, cfg)
-        if work.block < 0:
-            index = next_index(index, counter)
+    if cfg.serving:
+        work = WorkTile(0, 0, -1, Split(0, 1, 0))
+        if index < total_work_tiles(schedule):
+            work = work_tile_from_table(index, schedule, gl.arange(0, LANES, _word_layout(4)), seqlens, cfg)
+    else:
+        work = WorkTile(0, 0, -1, ())
+        while (work.block < 0) & (index < schedule.total):
+            work = get_work_tile(index, schedule, seqlens, cfg)
+            if work.block < 0:
+                index = next_index(index, counter)
     return work, index
 
 
@@ -69,8 +74,11 @@ def find_work(
 def publish_work(work_pipeline: Pipeline, count: gl.tensor, work: WorkTile) -> None:
     """Send a work tile to the consumers. A negative block tells them to stop."""
     words = producer_acquire(work_pipeline, count)
-    for i in gl.static_range(WORK_TILE_FIELDS):
-        words[i].store(gl.full([1], work[i], gl.int32, _word_layout(gl.num_warps())))
+    for i in gl.static_range(len(words)):
+        number = work[i] if i < 3 else work.split[i - 3]
+        words[i].store(gl.full([1], number, gl.int32, _word_layout(gl.num_warps())))
+    if gl.num_warps() > 1:
+        warpgroup_barrier()
     producer_commit(work_pipeline, count)
 
 
@@ -80,4 +88,4 @@ def next_work(work_pipeline: Pipeline, count: gl.tensor) -> WorkTile:
     words = [gl.max(word.load(_word_layout(gl.num_warps())), 0) for word in consumer_wait(work_pipeline, count)]
     warpgroup_barrier()
     consumer_release(work_pipeline, count)
-    return WorkTile(words[0], words[1], words[2])
+    return WorkTile(words[0], words[1], words[2], Split(words[3], words[4], words[5]) if len(words) > 3 else ())

@@ -35,8 +35,8 @@ from .backward_step import (
     release_outer,
 )
 from .dq_accum import make_ds_pipeline
-from .epilogue import OutputRows, allocate_smem_out, store_tile
 from .mma import ROWS
+from .store import OutputRows, allocate_smem_out, store_tile
 
 
 @gluon.jit
@@ -160,15 +160,14 @@ def _consumer(
     ds_pipeline: Pipeline,
     row_stats: RowStats,
     needs_max: gl.tensor,
-    dq_or_dk: TmaTensor | View,
-    dv: TmaTensor | View,
-    smem_out: gl.tuple,
+    results: gl.tuple,
     params: Params,
     schedule: Schedule,
     block_lists: BlockLists,
     cfg: gl.constexpr,
     WG: gl.constexpr,
 ) -> None:
+    dq_or_dk, dv, smem_out = results
     if cfg.accumulates_dq:
         pingpong.begin(WG)
     count, work_count = 0, 0
@@ -212,26 +211,14 @@ def hopper_backward(
         tma_pipeline(sources.row_stats.maps, cfg.stages[4], cfg.warpgroups) if cfg.kv_outer else (),
     )
     ds_pipeline = make_ds_pipeline(sources.inner_qk.maps[0].dtype, cfg) if cfg.accumulates_dq else ()
-    smem_out, work_pipeline = allocate_smem_out(dq_or_dk, cfg), make_work_pipeline(cfg.warpgroups)
+    smem_out, work_pipeline = allocate_smem_out(dq_or_dk, cfg), make_work_pipeline(cfg.warpgroups, False)
     fence_async_shared()
     pdl_wait_and_launch()
+    results = (dq_or_dk, dv, smem_out)
     warp_specialize(
+        cfg,
+        _consumer,
+        (pipes, work_pipeline, ds_pipeline, row_stats, needs_max, results, params, schedule, block_lists, cfg),
         _producer,
         (sources, pipes, work_pipeline, counter, params, schedule, block_lists, cfg),
-        _consumer,
-        (
-            pipes,
-            work_pipeline,
-            ds_pipeline,
-            row_stats,
-            needs_max,
-            dq_or_dk,
-            dv,
-            smem_out,
-            params,
-            schedule,
-            block_lists,
-            cfg,
-        ),
-        cfg.warpgroups,
     )

@@ -10,7 +10,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from ...._runtime.gluon import warpgroup_barrier
-from ...common.mask import Positions, apply_mask, block_at
+from ...common.mask import Positions, apply_mask
+from ...common.pages import load_page, page_exists
 from ...common.records import BlockLists, Params
 from ...common.scores import apply_bias, apply_dropout, apply_softcap
 from ...common.softmax import SoftmaxState, init_softmax, online_softmax
@@ -18,13 +19,13 @@ from ..gluon.pipeline import Pipeline, consumer_release, consumer_skip, consumer
 from . import mma
 from .mma import ROWS
 from .speculative_softmax import add_row_sums, none_overflowed, raise_row_max, speculative_exp, thread_row_sums
-from .work_tile import ForwardTile, query_positions
+from .work_tile import ForwardTile, block_of, queries_and_heads
 
 
 class ForwardPipelines(NamedTuple):
     q: Pipeline
     k: Pipeline
-    v: Pipeline
+    v: Pipeline  # empty for a latent cache
     bias: gl.tuple  # a Pipeline with `staged_bias`, and otherwise empty
 
 
@@ -67,6 +68,20 @@ def _staged_bias(pipes: ForwardPipelines, count: gl.tensor, acc_s: gl.tensor, WG
 
 
 @gluon.jit
+def _mask_missing_pages(
+    scores: gl.tensor, start: gl.tensor, tile: ForwardTile, params: Params, cfg: gl.constexpr
+) -> gl.tensor:
+    """This is rare, so it is written to take few registers: a warp looks up 32 keys, and shares a bit for each."""
+    lanes = gl.arange(0, 32, gl.BlockedLayout([1], [32], [4], [0]))
+    for first in range(0, cfg.tile_inner, 32):
+        pages = load_page(start + first + lanes, True, tile.seqlen, params.seqlens, cfg)
+        missing = gl.sum(gl.where(page_exists(pages, params.seqlens), 0, 1 << lanes), 0)
+        bit = mma.column_indices(-first, scores)[None, :].to(gl.uint32)
+        scores = gl.where((bit < 32) & ((missing >> (bit & 31)) & 1 != 0), float("-inf"), scores)
+    return scores
+
+
+@gluon.jit
 def masked_scores(
     acc_s: gl.tensor,
     count: gl.tensor,
@@ -79,13 +94,17 @@ def masked_scores(
     cfg: gl.constexpr,
 ) -> gl.tuple:
     """Return the (64, N) masked scores, and their Positions."""
-    start, needs_mask = block_at(tile.blocks, step, block_lists, cfg)
-    queries = query_positions(tile.work, pipes.q.buffers[0].dtype, WG, cfg)
-    pos = Positions(queries[:, None], mma.column_indices(start, acc_s)[None, :], tile.work.head)
+    start, needs_mask = block_of(tile, step, block_lists, cfg)
+    queries, heads = queries_and_heads(tile.work, mma.layout_of(acc_s.type), WG, cfg)
+    keys = mma.column_indices(start, acc_s)[None, :]
+    pos = Positions(queries[:, None], keys, heads if cfg.pack_gqa == 1 else heads[:, None])
     bias = _staged_bias(pipes, count, acc_s, WG) if cfg.staged_bias else None
     scores = apply_bias(apply_softcap(acc_s, tile.scales, params, cfg), bias, pos, tile.seqlen, tile.scales, params)
     if needs_mask:
         scores = apply_mask(scores, pos, tile.seqlen, params, cfg)
+        if params.seqlens.page_table is not None:
+            if tile.lacks_pages:
+                scores = _mask_missing_pages(scores, start, tile, params, cfg)
     return scores, pos
 
 
@@ -151,9 +170,9 @@ def _speculative_steps(
     """Run the steps after the first without updating row_max, and redo any step in which P overflows."""
     count, packed_p, acc_o, softmax = state
     partial_row_sum, step = thread_row_sums(mma.zeros((cfg.tile_inner,), pipes.q.buffers[0].dtype)[0]), 1
-    while step < tile.blocks.count:
+    while step < tile.steps:
         safe, block_sum = True, partial_row_sum
-        while safe & (step < tile.blocks.count):
+        while safe & (step < tile.steps):
             acc_s, pending_o = _qk_and_pv(LoopState(count, packed_p, acc_o, softmax), tile, pipes)
             scores, pos = masked_scores(acc_s, count, step, tile, pipes, params, block_lists, WG, cfg)
             p = speculative_exp(scores, softmax, tile.scales)
@@ -167,7 +186,7 @@ def _speculative_steps(
             partial_row_sum += gl.where(safe, block_sum, 0.0)
             count += safe.to(gl.int32)
             step += safe.to(gl.int32)
-        if step < tile.blocks.count:  # The step that overflowed has kept its K stage.
+        if step < tile.steps:  # The step that overflowed has kept its K stage.
             acc_s = warpgroup_mma_wait(0, deps=[issue_qk(count, tile, pipes)])
             consumer_release(pipes.k, count)
             scores, pos = masked_scores(acc_s, count, step, tile, pipes, params, block_lists, WG, cfg)
@@ -196,7 +215,7 @@ def mainloop(
     if cfg.speculative:
         state = _speculative_steps(state, tile, pipes, params, block_lists, WG, cfg)
     else:
-        for step in range(1, tile.blocks.count):
+        for step in range(1, tile.steps):
             state = _rescaling_step(state, step, tile, pipes, params, block_lists, WG, cfg)
     return state
 

@@ -25,6 +25,12 @@ def operand_layout(width: int, dtype: gl.dtype) -> gl.DotOperandLayout:
     return gl.DotOperandLayout(0, acc_layout(width, dtype), 32 // dtype.primitive_bitwidth)
 
 
+@gluon.constexpr_function
+def layout_of(kind: gl.distributed_type) -> gl.constexpr:
+    """Return the layout of a (64, N) tensor of this type, or of the one that a (64,) vector was reduced from."""
+    return kind.layout if len(kind.shape) == 2 else kind.layout.parent
+
+
 @gluon.jit
 def row_indices(start: gl.tensor, layout: gl.constexpr) -> gl.tensor:
     """Return `start` plus the (64,) row numbers of a tensor with this layout."""

@@ -1,5 +1,6 @@
 """The launches of the Hopper backend."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,18 +14,20 @@ from ...common.fill_padding import has_padding, plan_fill_padding
 from ...common.params import allocate_dk_dv, allocate_result, make_config, make_params
 from ...common.records import Config, Params, RowStats
 from ...common.tile_scheduler import dkv_heads_per_block, swizzled_schedule
-from ...problem import FP8, UNBOUNDED, BackwardInputs, Gradients, Operands, Options, Result
-from ..gluon.kv_loader import kv_stage_bytes, make_kv_loader
+from ...problem import FP8, UNBOUNDED, BackwardInputs, Gradients, Operands, Options, Result, is_serving
+from ..gluon.kv_loader import transposed_v_source
 from ..gluon.scheduler import plan_counters
 from ..gluon.tma import dense_tma_tensor, sequence_tma_tensor, stage_bytes
 from . import tuning
 from .backward import hopper_backward
 from .backward_step import BackwardLoads
 from .dq_accum import ds_pipeline_bytes, plan_dq_postprocess
-from .epilogue import output_tensor, smem_out_bytes
-from .forward import ForwardLoads, hopper_forward
+from .forward import hopper_forward
 from .mma import ROWS
-from .support import is_mappable
+from .producer import ForwardLoads
+from .serving import plan_serving
+from .store import output_tensor, smem_out_bytes
+from .support import is_latent, is_mappable
 from .transpose_v import plan_transpose_v
 from .tuning import HopperConfig
 
@@ -32,13 +35,16 @@ from .tuning import HopperConfig
 def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, tf32: bool) -> Result:
     params, base = make_params(operands, options), make_config(operands, options, plan.device, min_chunk=64)
     result, row_outputs = allocate_result(plan, operands, keep_stats)
+    if operands.q.dtype != FP8 and (is_serving(operands, options) or is_latent(operands)):
+        plan_serving(plan, operands, options, params, result.out, row_outputs, replace(base, two_level=False))
+        return result
     counter = plan.empty((1,), torch.int32).unaligned() if has_padding(params) else None
     plan_fill_padding(plan, params, result.out, row_outputs=row_outputs, counter=counter)
     cfg = tuning.forward_config(base, operands, options, plan.device, _can_stage_bias(operands))
     sources = _forward_sources(plan, operands, params, base, cfg)
     cfg = _fit_forward(cfg, sources, plan.device)
     out = output_tensor(result.out, cfg.v_dim_chunks, cfg.use_tma_store)
-    _launch(plan, hopper_forward, (sources, out, row_outputs), operands, options, params, cfg, counter=counter)
+    _launch(plan, hopper_forward, (sources, out, row_outputs, None), operands, options, params, cfg, counter=counter)
     return result
 
 
@@ -96,7 +102,7 @@ def _launch(
         counter = plan_counters(plan)[0]
     plan.launch(
         kernel, (blocks,), *arguments, counter, params, schedule, block_lists, cfg,
-        num_warps=4, maxnreg=REGISTERS[cfg.warpgroups].at_launch, launch_pdl=True,
+        num_warps=4, maxnreg=REGISTERS[cfg.warpgroups, cfg.other_warps].at_launch, launch_pdl=True,
     )  # fmt: skip
 
 
@@ -114,11 +120,17 @@ def _can_stage_bias(operands: Operands) -> bool:
 
 
 def _forward_sources(plan: Plan, operands: Operands, params: Params, base: Config, cfg: HopperConfig) -> ForwardLoads:
-    transposed_v = plan_transpose_v(plan, operands, params.seqlens, base) if operands.v.dtype == FP8 else None
+    if operands.v.dtype == FP8:
+        v = transposed_v_source(
+            plan_transpose_v(plan, operands, params.seqlens, base), cfg.tile_inner, cfg.v_dim_chunks
+        )
+    else:
+        v = sequence_tma_tensor(operands.v, cfg.tile_inner, cfg.v_dim_chunks)
     bias_boxes = [(ROWS.value, cfg.tile_inner)] * cfg.warpgroups
     return ForwardLoads(
         q=sequence_tma_tensor(operands.q, ROWS.value, cfg.head_dim_chunks),
-        kv=make_kv_loader(operands, cfg, transposed_v),
+        k=sequence_tma_tensor(operands.k, cfg.tile_inner, cfg.head_dim_chunks),
+        v=v,
         bias=dense_tma_tensor(operands.bias, *bias_boxes) if cfg.staged_bias else (),
     )
 
@@ -127,7 +139,7 @@ def _fit_forward(cfg: HopperConfig, sources: ForwardLoads, device: Device) -> Ho
     q, k, v, bias = range(4)
     return tuning.fit_stages(
         cfg,
-        stage_bytes=[stage_bytes(sources.q) * cfg.warpgroups, *kv_stage_bytes(sources.kv), stage_bytes(sources.bias)],
+        stage_bytes=[stage_bytes(sources.q) * cfg.warpgroups, *map(stage_bytes, sources[1:])],
         min_stages=(1, 2, 2, 1),
         extra_stage_order=[bias, q, k, v, bias, k, v],
         smem_out_bytes=smem_out_bytes(cfg.v_dim_chunks),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from ...._runtime import Backend, Buffer, Device, gcd, maximum, triton_unsupported_reasons
-from ...problem import FP8, Call, decoding_rows
+from ...problem import FP8, Call, Operands, decoding_rows, is_small_decoding
 
 MAX_DIM = 256
 
@@ -18,17 +18,34 @@ def _limits(call: Call, device: Device) -> Iterator[str]:
     q, k, v = call.operands[:3]
     if q.dtype not in (torch.float16, torch.bfloat16, FP8):
         yield f"takes fp16, bf16 and fp8, not {q.dtype}"
-    elif k.dtype != q.dtype:
-        yield "takes fp8 keys and values only with fp8 queries"
-    if q.shape[3] > MAX_DIM or v.shape[3] > MAX_DIM:
-        yield f"takes head dims up to {MAX_DIM}, not {max(q.shape[3], v.shape[3])}"
+    elif q.dtype == FP8 and call.operands.page_table is not None:
+        yield "takes fp8 queries only without pages"
+    if max(q.shape[3], v.shape[3]) > MAX_DIM and (call.trains or not is_latent(call.operands)):
+        yield f"takes head dims up to {MAX_DIM}, or a latent cache of 576 / 512, not {q.shape[3]} / {v.shape[3]}"
     if unaligned := [name for name, tensor in zip("qkv", (q, k, v), strict=True) if not is_mappable(tensor)]:
         yield f"needs dense rows that start and end on multiples of 16 bytes, unlike {' and '.join(unaligned)}"
 
 
 def _priority(call: Call, device: Device) -> int:
-    """The Triton kernels decode faster, since they split the keys."""
-    return -1 if call.has_no_scores or decoding_rows(*call) else 2
+    """The Triton kernels start sooner, which decides a small batch. They alone decode fp8 queries with packed heads."""
+    operands, options, _ = call
+    if call.has_no_scores or (operands.q.dtype == FP8 and decoding_rows(operands, options)):
+        return -1
+    plain = operands.k.dtype != FP8 and not is_latent(operands)
+    return -1 if plain and is_small_decoding(operands, options) else 2
+
+
+def suits_model(operands: Operands, device: Device) -> bool:
+    """Whether these kernels take this dtype and these dims in training, in prefill and in decoding alike."""
+    dims = operands.q.shape[3], operands.v.shape[3]
+    fits = dims == (576, 512) or all(dim <= MAX_DIM and dim % 8 == 0 for dim in dims)
+    return device.capability == 90 and operands.q.dtype.itemsize == 2 and fits
+
+
+def is_latent(operands: Operands) -> bool:
+    """Whether the cache is MLA's: 16-bit keys of 576 channels, whose first 512 are the values."""
+    k, v = operands.k, operands.v
+    return k.shape[3] == 576 and v.shape[3] == 512 and k.dtype.itemsize == 2 and k.starts_with(v)
 
 
 def is_mappable(tensor: Buffer) -> bool:
@@ -44,8 +61,9 @@ HOPPER = Backend(
     launches_kernels=True,
     features=frozenset({
         "bias", "sink_logits", "mask", "alibi_slopes", "q_descale", "k_descale", "v_descale", "dropout_keys",
-        "cu_seqlens_q", "cu_seqlens_k", "q_lengths", "k_lengths", "k_start", "cache_rows",
+        "cu_seqlens_q", "cu_seqlens_k", "q_lengths", "k_lengths", "k_start", "page_table", "cache_rows",
         "left", "right", "sink_tokens", "chunk", "top_left", "softcap", "dropout_p", "deterministic", "overfull",
+        "batch_invariant", "mask_of_new_keys",
     }),
     limits=_limits,
     priority=_priority,

@@ -7,7 +7,8 @@ from ...._runtime import Device, KernelTooLargeError, minimum
 from ...common.bwd_preprocess import STATS_PADDING
 from ...common.records import Config
 from ...common.tile_scheduler import make_schedule
-from ...problem import FP8, UNBOUNDED, Operands, Options, longest_sequence
+from ...problem import FP8, UNBOUNDED, Operands, Options, decoding_rows, longest_sequence
+from .support import is_latent
 
 BARRIER_BYTES = 1024  # for the mbarriers, the work pipeline and the arguments of the warp-specialised partitions
 SHORT_ROWS = 256  # keys
@@ -17,11 +18,16 @@ LONG_ROWS = 1024  # keys seen, from which a third warpgroup pays at dim 64, and 
 @dataclass(frozen=True, kw_only=True)
 class HopperConfig(Config):
     warpgroups: int = 2  # consumers, of 64 outer rows each
+    other_warps: tuple[int, ...] = (1,)  # of the producer, and of the role that dequantises
     stages: tuple[int, ...] = ()  # of each pipeline, in the order of ForwardLoads or BackwardLoads
-    use_tma_store: bool = False  # see epilogue.py
+    use_tma_store: bool = False  # see store.py
     staged_bias: bool = False  # the bias is loaded by TMA, through a pipeline
     speculative: bool = False  # see speculative_softmax.py
     skips_masked: bool = False  # a warpgroup skips a tile's last blocks if all its rows mask them
+    serving: bool = False  # GQA groups share tiles, which come from a WorkTable
+    gathers_kv: bool = False  # see kv_loader.py
+    dequantises: bool = False  # see dequantise.py
+    latent: bool = False  # see latent.py
     computes_dq_or_dk: bool = False  # dK if `kv_outer`, and otherwise dQ
     computes_dv: bool = False
     accumulates_dq: bool = False  # see dq_accum.py
@@ -36,6 +42,8 @@ def forward_config(
         warpgroups = 1
     elif _has_short_rows(base, operands, options) and operands.q.dtype != FP8:
         tile_n = 64
+    if options.batch_invariant:
+        warpgroups, tile_n = min(warpgroups, 2), _serving_shape(base, operands, options)[1]
     if base.two_level:  # A chunk of P V needs registers beside all of O.
         widest = 64 if warpgroups == 3 else 128
         base = replace(base, v_dim_chunks=(widest, widest)) if base.v_dim_chunks[0] > widest else base
@@ -44,9 +52,48 @@ def forward_config(
         warpgroups=warpgroups,
         use_tma_store=not staged_bias,
         staged_bias=staged_bias,
-        speculative=base.fused_exp and not base.two_level,
+        speculative=_may_speculate(base, options),
         skips_masked=64 * warpgroups > tile_n and options.right != UNBOUNDED and operands.mask is None,
     )
+
+
+def serving_config(base: Config, operands: Operands, options: Options) -> HopperConfig:
+    group, dequantises = operands.q.shape[2] // operands.k.shape[2], operands.k.dtype == FP8
+    if latent := is_latent(operands):
+        base = replace(base, head_dim_chunks=(256, 256, 64), v_dim_chunks=(256, 256))
+        warpgroups, tile_m, tile_n = 2, 64, 64
+    else:
+        warpgroups, tile_n = _serving_shape(base, operands, options)
+        tile_m = 64 * warpgroups
+    if dequantises:  # A row of a stage must hold 32 bytes.
+        chunks, v_chunks = (tuple(max(n, 32) for n in one) for one in (base.head_dim_chunks, base.v_dim_chunks))
+        base = replace(base, head_dim_chunks=chunks, v_dim_chunks=v_chunks)
+    return HopperConfig(
+        **vars(replace(base, tile_outer=tile_m, tile_inner=tile_n, pack_gqa=group)),
+        warpgroups=warpgroups,
+        other_warps=(4, 4) if dequantises else (4,),
+        speculative=_may_speculate(base, options) and not latent,
+        skips_masked=tile_m > 64 and operands.mask is None,
+        serving=True,
+        gathers_kv=operands.page_table is not None and (base.page_size % tile_n != 0 or operands.k_start is not None),
+        dequantises=dequantises,
+        latent=latent,
+    )
+
+
+def _may_speculate(cfg: Config, options: Options) -> bool:
+    """A speculative softmax sums a tile's first block apart, and the tile's other rows decide which that is."""
+    return cfg.fused_exp and not cfg.two_level and not options.batch_invariant
+
+
+def _serving_shape(cfg: Config, operands: Operands, options: Options) -> tuple[int, int]:
+    """Return the consumer warpgroups and a block's keys. The second follows from the model alone."""
+    warpgroups = 1 if decoding_rows(operands, options) else 2
+    if operands.k.dtype == FP8:  # The stages of both dtypes share the memory.
+        return 1 if cfg.max_padded_dim > 128 else warpgroups, 64
+    if cfg.max_padded_dim > 128 or _loads_per_score(operands) or options.dropout_p:
+        return warpgroups, 64
+    return 3 if warpgroups == 2 and cfg.max_padded_dim <= 64 else warpgroups, 128
 
 
 def _forward_shape(cfg: Config, operands: Operands, options: Options, staged_bias: bool) -> tuple[int, int]:

@@ -91,7 +91,7 @@ def two_level_mainloop(
         acc_s = warpgroup_mma_wait(0, deps=[issue_qk(count, tile, pipes)])
         p, rescale, softmax = _softmax_step(acc_s, softmax, count, 0, tile, pipes, params, block_lists, WG, cfg)
         packed_p = mma.packed(p)
-        for step in range(1, tile.blocks.count):
+        for step in range(1, tile.steps):
             pending_pv = _issue_pv(mma.unpacked(packed_p, dtype), consumer_wait(pipes.v, count)[0])
             pending_s = issue_qk(count + 1, tile, pipes)
             acc_o = (_promote(acc_o[0], rescale, pending_pv, len(cfg.head_dim_chunks)),)
@@ -103,9 +103,9 @@ def two_level_mainloop(
         consumer_release(pipes.q, tile.q_count)
         acc_o = _add_pv(acc_o, rescale, mma.unpacked(packed_p, dtype), count, pipes)
     else:
-        for step in range(tile.blocks.count):
+        for step in range(tile.steps):
             acc_s = warpgroup_mma_wait(0, deps=[issue_qk(count, tile, pipes)])
-            consumer_release(pipes.q, tile.q_count, step == tile.blocks.count - 1)
+            consumer_release(pipes.q, tile.q_count, step == tile.steps - 1)
             p, rescale, softmax = _softmax_step(acc_s, softmax, count, step, tile, pipes, params, block_lists, WG, cfg)
             acc_o = _add_pv(acc_o, rescale, p, count, pipes)
             count += 1

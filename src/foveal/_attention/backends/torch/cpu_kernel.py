@@ -10,7 +10,8 @@ _forward = torch._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 # A span accounts for the sequences' layout.
-_FEATURES = {"cu_seqlens_q", "cu_seqlens_k", "q_lengths", "k_lengths", "k_start", "right", "top_left", "deterministic"}
+_LAYOUT = {"cu_seqlens_q", "cu_seqlens_k", "q_lengths", "k_lengths", "k_start"}
+_FEATURES = _LAYOUT | {"right", "top_left", "deterministic", "batch_invariant"}
 
 # The backward kernel has only the LSE to normalise by, and every probability inherits its rounding error.
 # That is as large as the rounding of one score, which is harmless in the range that models reach.

@@ -80,12 +80,11 @@ class Block:
 
     def tiles(self) -> Iterator[tuple[slice, Tensor | None]]:
         """The keys of each tile that may hold something visible, and what is hidden in it."""
-        mask = self.operands.mask
         for stretch in self._stretches():
             for keys in pieces(stretch, self.width):
                 hidden = _either(None if self._wholly_in_range(keys) else self._out_of_range(keys), self._absent(keys))
-                if mask is not None:
-                    hidden = _either(hidden, ~broadcast_part(mask, *self.rows, keys))
+                if self.operands.mask is not None:
+                    hidden = _either(hidden, ~self._mask(keys))
                     if may_read(hidden) and hidden.all():
                         continue
                 yield keys, hidden
@@ -136,6 +135,14 @@ class Block:
     def _coordinates(self, keys: slice) -> tuple[Tensor, Tensor]:
         """`d` down the rows and `j` along the columns."""
         return self._positions(self.queries)[:, None] + self.to_diagonal, self._positions(keys) - self.k_start
+
+    def _mask(self, keys: slice) -> Tensor:
+        if not self.options.mask_of_new_keys:
+            return broadcast_part(self.operands.mask, *self.rows, keys)
+        mask = broadcast_part(self.operands.mask, *self.rows)
+        columns = self._positions(keys) - self.k_start - self.to_diagonal
+        columns = columns.view(-1, 1, 1, size(keys)).expand(size(self.span.batch), -1, -1, -1)
+        return mask.take_along_dim(columns.clamp(0, mask.shape[3] - 1), 3) | (columns < self.span.queries.start)
 
     def _cache_rows(self, keys: slice) -> Tensor | None:
         """Each key's page, or its row of the cache: `(sequences, keys or 1)`."""

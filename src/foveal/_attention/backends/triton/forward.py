@@ -1,4 +1,4 @@
-"""The forward kernel. For decoding it packs a GQA group into one tile, and splits the keys over the grid's y axis."""
+"""The forward kernel. In serving it packs a GQA group into one tile, and may split the keys: see serving.py."""
 
 import triton
 import triton.language as tl
@@ -7,12 +7,14 @@ from ...._runtime.pdl import pdl_wait_and_launch
 from ...common import tiles
 from ...common.epilogue import store_output, store_row_outputs
 from ...common.mask import Positions, apply_mask, block_at, get_block_range, within_reach
-from ...common.records import BlockLists, Params, RowOutputs, Schedule, View
+from ...common.pages import load_page, page_exists, row_in_page
+from ...common.records import BlockLists, Params, RowOutputs, Schedule, SeqlenParams, View, WorkTable
 from ...common.scores import apply_bias, apply_dropout, apply_softcap, get_scales
 from ...common.seqlen import SeqlenInfo, get_seqlen_info
 from ...common.softmax import finalize, init_softmax, online_softmax
-from ...common.split_kv import Partials, split_range, store_partials
-from ...common.tile_scheduler import get_work_tile, query_and_head
+from ...common.split_kv import Partials, partial_rows, partial_scale, split_range, store_partial_stats
+from ...common.tile_scheduler import Split, WorkTile, get_work_tile, query_and_head
+from ...common.work_table import LANES, total_work_tiles, work_tile_from_table
 
 
 @triton.jit
@@ -24,18 +26,37 @@ def _key_rows(
     valid = start + tile_rows < seqlen.k_length
     batch, first = seqlen.k_batch, seqlen.k_start + start
     if params.seqlens.page_table is not None:
-        table = params.seqlens.page_table
-        valid &= within_reach(start + tile_rows, seqlen, params.local)
-        position = (first + tile_rows).to(tl.uint32)
-        entries = table.base + seqlen.seq_idx * table.stride + (position // cfg.page_size) * table.column_stride
-        batch = tl.load(entries, valid, -1)
-        valid = (batch >= 0) & (batch < params.seqlens.k_batches)
-        first, tile_rows = first * 0, position % cfg.page_size
+        key = start + tile_rows
+        batch = load_page(key, within_reach(key, seqlen, params.local), seqlen, params.seqlens, cfg)
+        valid = page_exists(batch, params.seqlens)
+        first, tile_rows = first * 0, row_in_page(key, seqlen, cfg)
     return (
         tiles.row_pointers(k, batch, head, first, tile_rows),
         tiles.row_pointers(v, batch, head, first, tile_rows),
         valid,
     )
+
+
+@triton.jit
+def _find_work(
+    schedule: Schedule | WorkTable,
+    partials: Partials,
+    seqlens: SeqlenParams,
+    FROM_TABLE: tl.constexpr,
+    cfg: tl.constexpr,
+) -> WorkTile:
+    """Return this thread block's work tile. Without a table, the grid's y axis numbers the splits."""
+    index = tl.program_id(0)
+    if FROM_TABLE:
+        work = WorkTile(0, 0, -1, Split(0, 1, 0))
+        if index < total_work_tiles(schedule):
+            work = work_tile_from_table(index, schedule, tl.arange(0, LANES), seqlens, cfg)
+    else:
+        work = get_work_tile(index, schedule, seqlens, cfg)
+        if partials is not None:
+            split = Split(tl.program_id(1), tl.num_programs(1), index * tl.num_programs(1) + tl.program_id(1))
+            work = WorkTile(work.sequence, work.head, work.block, split)
+    return work
 
 
 @triton.jit
@@ -47,14 +68,15 @@ def attention_forward(
     row_outputs: RowOutputs,
     partials: Partials,
     params: Params,
-    schedule: Schedule,
+    schedule: Schedule | WorkTable,
     block_lists: BlockLists,
+    FROM_TABLE: tl.constexpr,
     cfg: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     if PDL:
         pdl_wait_and_launch()
-    work = get_work_tile(tl.program_id(0), schedule, params.seqlens, cfg)
+    work = _find_work(schedule, partials, params.seqlens, FROM_TABLE, cfg)
     if work.block < 0:
         return
     seqlen = get_seqlen_info(params.seqlens, work.sequence)
@@ -67,7 +89,7 @@ def attention_forward(
     blocks = get_block_range(work, work.head * cfg.pack_gqa, seqlen, params, block_lists, cfg)
     first_step, last_step = 0, blocks.count
     if partials is not None:
-        first_step, last_step = split_range(blocks, tl.program_id(1), partials)
+        first_step, last_step = split_range(blocks.count, work.split)
     softmax = init_softmax(tl.zeros([cfg.tile_outer], tl.float32))
     acc_o = tiles.zeros(cfg.tile_outer, cfg.v_dim_chunks)
     for step in range(first_step, last_step):
@@ -86,9 +108,17 @@ def attention_forward(
         values = tiles.load(v_rows, valid, v.dim, cfg.v_dim_chunks, cfg.v_dim)
         acc_o = tiles.rescale_and_add(acc_o, rescale, p.to(queries[0].dtype), values, cfg)
 
-    if partials is None:
-        row_scale, row_values = finalize(softmax, head, scales, params, cfg)
-        store_row_outputs(row_outputs, row_values, query, head, seqlen, params)
-        store_output(out, acc_o, row_scale, query, head, seqlen, cfg)
-    else:
-        store_partials(partials, acc_o, softmax, tl.program_id(1), query, head, seqlen, params, cfg)
+    if partials is not None:
+        if work.split.count > 1:
+            tile_rows, real, factor = (
+                tl.arange(0, cfg.tile_outer),
+                query < seqlen.q_length,
+                partial_scale(softmax, scales, cfg),
+            )
+            targets = partial_rows(partials, work.split.slot, tile_rows, cfg)
+            tiles.store(targets, real, tiles.scaled(acc_o, factor[:, None]), cfg.v_dim_chunks, cfg.v_dim)
+            store_partial_stats(partials, work.split.slot, tile_rows, real, softmax.row_max, softmax.row_sum * factor)
+            return
+    row_scale, row_values = finalize(softmax, head, scales, params, cfg)
+    store_row_outputs(row_outputs, row_values, query, head, seqlen, params)
+    store_output(out, acc_o, row_scale, query, head, seqlen, cfg)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -12,11 +13,11 @@ from ...common.block_lists import plan_block_lists
 from ...common.bwd_preprocess import plan_bwd_preprocess
 from ...common.fill_padding import plan_fill_padding
 from ...common.params import allocate_dk_dv, allocate_result, make_config, make_params, view
-from ...common.records import Config
+from ...common.records import Config, WorkTable
 from ...common.split_kv import plan_combine
 from ...common.tile_scheduler import dkv_heads_per_block, swizzled_schedule
-from ...problem import FP8, BackwardInputs, Gradients, Operands, Options, Result, decoding_rows
-from . import decoding, tuning
+from ...problem import FP8, BackwardInputs, Gradients, Operands, Options, Result, is_serving
+from . import serving, tuning
 from .backward import attention_backward
 from .forward import attention_forward
 from .tuning import Tiling
@@ -26,28 +27,39 @@ def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, 
     device, params = plan.device, make_params(operands, options)
     base = _config(operands, options, device, tf32)
     result, row_outputs = allocate_result(plan, operands, keep_stats)
-    plan_fill_padding(plan, params, result.out, row_outputs=row_outputs)
-    rows = decoding_rows(operands, options)
-    if rows:
-        base = replace(base, pack_gqa=params.group, fused_exp=False)
+    serves = is_serving(operands, options)
+    if serves:
+        base = replace(base, pack_gqa=params.group)
+    if serves or options.batch_invariant:
+        base = replace(base, fused_exp=False)
 
     def launch(tiling: Tiling) -> None:
         cfg = replace(base, tile_outer=tiling.tile_outer, tile_inner=tiling.tile_inner)
         schedule = swizzled_schedule(operands, options, device, cfg, cfg.pack_gqa)
         block_lists = plan_block_lists(plan, operands, params, schedule, cfg)
-        partials = decoding.plan_splits(plan, operands, options, schedule.total, cfg) if rows else None
-        pdl = rows > 0 and supports_pdl(device)
-        inputs, results = map(view, operands[:3]), (view(result.out), row_outputs)
+        if serves:
+            division = serving.divide(plan, operands, options, params, schedule, (result.out, row_outputs), cfg)
+        else:
+            plan_fill_padding(plan, params, result.out, row_outputs=row_outputs)
+            division = serving.Division(schedule, (schedule.total, 1))
+        from_table, pdl = isinstance(division.schedule, WorkTable), serves and supports_pdl(device)
+        inputs, results = [view(_readable(tensor, device)) for tensor in operands[:3]], (view(result.out), row_outputs)
         plan.launch(
-            attention_forward, (schedule.total, partials.splits if partials else 1), *inputs, *results, partials,
-            params, schedule, block_lists, cfg, pdl,
-            launch_pdl=pdl, **_options(tiling, *operands[:3]),
+            attention_forward, division.grid, *inputs, *results, division.partials, params, division.schedule,
+            block_lists, from_table, cfg, pdl, launch_pdl=pdl, **_options(tiling, *operands[:3]),
         )  # fmt: skip
-        if partials is not None:
-            plan_combine(plan, partials, *results, params, schedule, cfg)
+        if division.partials is not None:
+            splits = None if from_table else division.grid[1]
+            plan_combine(plan, division.partials, *results, params, division.schedule, cfg, splits)
 
-    best = decoding.tiling_of(operands, base, rows) if rows else tuning.from_table(tuning.FORWARD, operands, base)
-    _launch_fitting(plan, launch, best, 32 if operands.q.dtype == FP8 else 16)
+    if options.batch_invariant:
+        best = tuning.from_table(tuning.BATCH_INVARIANT, operands, base)
+        _launch_fitting(plan, launch, best, tuning.fewer_stages)
+    else:
+        best = (
+            serving.tiling_of(operands, options, base) if serves else tuning.from_table(tuning.FORWARD, operands, base)
+        )
+        _launch_fitting(plan, launch, best, partial(tuning.smaller, min_inner=32 if operands.q.dtype == FP8 else 16))
     return result
 
 
@@ -78,7 +90,7 @@ def backward(
                 params, schedule, block_lists, cfg, **_options(tiling, *operands[:3], inputs.dout),
             )  # fmt: skip
 
-        _launch_fitting(plan, launch, best, 16)
+        _launch_fitting(plan, launch, best, partial(tuning.smaller, min_inner=16))
 
     run_pass(tuning.from_table(tuning.BACKWARD_DQ, operands, base), kv_outer=False, dq_or_dk=dq)
     if base.max_padded_dim * operands.q.dtype.itemsize <= 256:
@@ -96,19 +108,26 @@ def _config(operands: Operands, options: Options, device: Device, tf32: bool) ->
     return make_config(operands, options, device, min_chunk=32, precision=precision)
 
 
+def _readable(tensor: Buffer, device: Device) -> Buffer:
+    """Without fp8 instructions Triton has no such type, so the kernel decodes the bytes itself."""
+    return replace(tensor, dtype=torch.uint8) if tensor.dtype == FP8 and not device.has_fp8 else tensor
+
+
 def _options(tiling: Tiling, *tensors: Buffer) -> dict[str, int]:
     """Only 16-bit tiles that can be copied asynchronously go straight to the tensor cores."""
     direct = tiling.stages > 1 and all(t.dtype.itemsize == 2 and t.has_aligned_rows for t in tensors)
     return {"num_warps": tiling.warps, "num_stages": tiling.stages, "unpipelined": not direct}
 
 
-def _launch_fitting(plan: Plan, launch: Callable[[Tiling], None], tiling: Tiling, min_inner: int) -> None:
+def _launch_fitting(
+    plan: Plan, launch: Callable[[Tiling], None], tiling: Tiling, smaller: Callable[[Tiling], Tiling | None]
+) -> None:
     """Only the compiler knows how much shared memory a kernel takes, so shrink the tiles until it accepts."""
     while True:
         try:
             with plan.attempt():
                 return launch(tiling)
         except KernelTooLargeError:
-            if (next_tiling := tuning.smaller(tiling, min_inner)) is None:
+            if (next_tiling := smaller(tiling)) is None:
                 raise
             tiling = next_tiling

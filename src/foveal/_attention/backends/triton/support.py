@@ -17,8 +17,8 @@ def _limits(call: Call, device: Device) -> Iterator[str]:
         yield "has no fp64"
     if device.interpreted and q.dtype in (torch.bfloat16, FP8):
         yield "has no bf16 or fp8 arithmetic in Triton's interpreter"
-    if v.dtype == FP8 and 0 < device.capability < 89:
-        yield f"needs compute capability 8.9 for fp8, and {device.name} has less"
+    if q.dtype == FP8 and 0 < device.capability < 89:
+        yield f"needs compute capability 8.9 for fp8 queries, and {device.name} has less"
     if q.shape[3] > MAX_DIM or v.shape[3] > MAX_DIM:
         yield f"takes head dims up to {MAX_DIM}, not {max(q.shape[3], v.shape[3])}"
 
@@ -36,6 +36,7 @@ TRITON = Backend(
         "bias", "sink_logits", "mask", "alibi_slopes", "q_descale", "k_descale", "v_descale", "dropout_keys",
         "cu_seqlens_q", "cu_seqlens_k", "q_lengths", "k_lengths", "k_start", "page_table", "cache_rows",
         "left", "right", "sink_tokens", "chunk", "top_left", "softcap", "dropout_p", "deterministic", "overfull",
+        "batch_invariant", "mask_of_new_keys",
     }),
     limits=_limits,
     priority=_priority,

@@ -26,12 +26,21 @@ BACKWARD_DKV = {
     2: {64: Tiling(64, 32, 4, 3), 128: Tiling(64, 32, 4, 3), 256: Tiling(128, 32, 8, 3), 576: Tiling(32, 16, 8, 1)},
     4: {64: Tiling(128, 64, 8, 1), 128: Tiling(128, 32, 8, 1), 256: Tiling(16, 16, 4, 1), 576: Tiling(16, 16, 4, 1)},
 }
+# One shape serves every call, since the shape decides the instructions and the order of the sums.
+BATCH_INVARIANT = {
+    2: {128: Tiling(64, 64, 4, 3), 256: Tiling(64, 32, 4, 3), 576: Tiling(16, 32, 4, 2)},
+    4: {128: Tiling(32, 32, 4, 2), 576: Tiling(16, 16, 4, 1)},
+}
 FP32_PRECISION = "bf16x6"
 
 
 def from_table(table: dict[int, dict[int, Tiling]], operands: Operands, cfg: Config) -> Tiling:
     by_width = table[max(operands.q.dtype.itemsize, 2)]
     return next(tiling for width, tiling in by_width.items() if cfg.max_padded_dim <= width)
+
+
+def fewer_stages(tiling: Tiling) -> Tiling | None:
+    return tiling._replace(stages=tiling.stages - 1) if tiling.stages > 1 else None
 
 
 def smaller(tiling: Tiling, min_inner: int) -> Tiling | None:

@@ -1,0 +1,166 @@
+"""The forward kernel for a latent cache (MLA), where V is the first 512 of K's 576 channels.
+
+One stage serves both products. The accumulator of a tile's 64 rows fills the registers of two warpgroups, so each takes
+256 of its columns. The first also computes the scores and the softmax, and passes P on through shared memory.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+
+from ...._runtime.gluon import warp_specialize, warpgroup_barrier
+from ...._runtime.pdl import pdl_wait_and_launch
+from ...common.records import BlockLists, Params, RowOutputs, View, WorkTable
+from ...common.scores import apply_dropout
+from ...common.softmax import init_softmax, online_softmax
+from ...common.split_kv import Partials
+from ..gluon.kv_loader import kv_pipeline
+from ..gluon.pipeline import (
+    Pipeline,
+    consumer_release,
+    consumer_wait,
+    make_pipeline,
+    producer_acquire,
+    producer_commit,
+    stage_buffers,
+    swizzled_tiles,
+)
+from ..gluon.scheduler import make_work_pipeline, next_work
+from . import mma
+from .epilogue import ForwardEpilogue, finish_rows, scale_rows, store_packed, store_packed_stats
+from .forward_mainloop import ForwardPipelines, issue_qk, masked_scores
+from .mma import ROWS
+from .producer import ForwardLoads, producer, q_pipeline
+from .work_tile import ForwardTile, get_forward_tile
+
+HALF = gl.constexpr(256)  # of V's channels
+
+
+@gluon.jit
+def _p_pipeline(dtype: gl.constexpr, cfg: gl.constexpr) -> Pipeline:
+    """Allocate one stage of P, and of a factor for each row of O. A tile's last stage holds only the factors."""
+    factors = gl.allocate_shared_memory(gl.float32, [1, ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return make_pipeline((swizzled_tiles(dtype, ROWS, (cfg.tile_inner,), 1)[0], factors), 1, 1)
+
+
+@gluon.jit
+def _send(p_pipeline: Pipeline, count: gl.tensor, factors: gl.tensor, p: gl.tensor = None) -> None:
+    smem_p, smem_factors = producer_acquire(p_pipeline, count)
+    smem_factors.store(factors)
+    if p is not None:
+        smem_p.store(p)
+        fence_async_shared()
+    warpgroup_barrier()
+    producer_commit(p_pipeline, count)
+
+
+@gluon.jit
+def _receive_factors(p_pipeline: Pipeline, count: gl.tensor, acc_o: gl.tuple) -> gl.tensor:
+    return consumer_wait(p_pipeline, count)[1].load(gl.SliceLayout(1, acc_o[0].type.layout))
+
+
+@gluon.jit
+def _left_half(
+    count: gl.tensor,
+    tile: ForwardTile,
+    pipes: ForwardPipelines,
+    p_pipeline: Pipeline,
+    epilogue: ForwardEpilogue,
+    params: Params,
+    block_lists: BlockLists,
+    cfg: gl.constexpr,
+) -> None:
+    dtype: gl.constexpr = pipes.q.buffers[0].dtype
+    acc_o = mma.zeros((HALF,), dtype)
+    softmax = init_softmax(gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, mma.acc_layout(cfg.tile_inner, dtype))))
+    consumer_wait(pipes.q, tile.q_count)
+    for step in range(tile.steps):
+        acc_s = warpgroup_mma_wait(0, deps=[issue_qk(count, tile, pipes)])
+        consumer_release(pipes.q, tile.q_count, step == tile.steps - 1)
+        scores, pos = masked_scores(acc_s, count, step, tile, pipes, params, block_lists, 0, cfg)
+        p, rescale, softmax = online_softmax(scores, softmax, tile.scales, cfg)
+        p = apply_dropout(p, (), pos, tile.seqlen, params, cfg)
+        _send(p_pipeline, count + tile.q_count, rescale, p.to(dtype))
+        v = (stage_buffers(pipes.k, count)[0],)
+        acc_o = mma.wait(mma.issue_rs(scale_rows(acc_o, rescale), mma.acc_to_operand(p, HALF, dtype), v))
+        consumer_release(pipes.k, count)
+        count += 1
+    rows = finish_rows(softmax, tile, params, 0, cfg)
+    _send(p_pipeline, count + tile.q_count, rows.scale)
+    store_packed(epilogue, scale_rows(acc_o, rows.scale), rows.scale, tile, 0, 0, cfg)
+    store_packed_stats(epilogue, rows, tile, params, 0, cfg)
+
+
+@gluon.jit
+def _right_half(
+    count: gl.tensor,
+    tile: ForwardTile,
+    pipes: ForwardPipelines,
+    p_pipeline: Pipeline,
+    epilogue: ForwardEpilogue,
+    cfg: gl.constexpr,
+) -> None:
+    acc_o = mma.zeros((HALF,), pipes.q.buffers[0].dtype)
+    for _ in range(tile.steps):
+        acc_o = scale_rows(acc_o, _receive_factors(p_pipeline, count + tile.q_count, acc_o))
+        p, v = stage_buffers(p_pipeline, count + tile.q_count)[0], consumer_wait(pipes.k, count)[1]
+        acc_o = mma.wait((warpgroup_mma(p, v, acc_o[0], is_async=True),))
+        warpgroup_barrier()
+        consumer_release(p_pipeline, count + tile.q_count)
+        consumer_release(pipes.k, count)
+        count += 1
+    row_scale = _receive_factors(p_pipeline, count + tile.q_count, acc_o)
+    warpgroup_barrier()
+    consumer_release(p_pipeline, count + tile.q_count)
+    store_packed(epilogue, scale_rows(acc_o, row_scale), row_scale, tile, HALF, 0, cfg)
+
+
+@gluon.jit
+def _consumer(
+    pipes: ForwardPipelines,
+    p_pipeline: Pipeline,
+    work_pipeline: Pipeline,
+    epilogue: ForwardEpilogue,
+    params: Params,
+    table: WorkTable,
+    block_lists: BlockLists,
+    cfg: gl.constexpr,
+    WG: gl.constexpr,
+) -> None:
+    count, work_count = 0, 0
+    work = next_work(work_pipeline, work_count)
+    while work.block >= 0:
+        tile = get_forward_tile(work, work_count, params, table, block_lists, cfg)
+        if WG == 0:
+            _left_half(count, tile, pipes, p_pipeline, epilogue, params, block_lists, cfg)
+        else:
+            _right_half(count, tile, pipes, p_pipeline, epilogue, cfg)
+        count, work_count = count + tile.steps, work_count + 1
+        work = next_work(work_pipeline, work_count)
+
+
+@gluon.jit
+def hopper_latent_forward(
+    sources: ForwardLoads,
+    out: View,
+    row_outputs: RowOutputs,
+    partials: Partials,
+    counter: gl.tensor,
+    params: Params,
+    table: WorkTable,
+    block_lists: BlockLists,
+    cfg: gl.constexpr,
+) -> None:
+    k_pipeline = kv_pipeline(sources.k, cfg.head_dim_chunks, cfg.stages[1], cfg.warpgroups, cfg)
+    pipes = ForwardPipelines(q_pipeline(sources.q, cfg), k_pipeline, (), ())
+    p_pipeline, work_pipeline = _p_pipeline(k_pipeline.buffers[0].dtype, cfg), make_work_pipeline(cfg.warpgroups, True)
+    epilogue = ForwardEpilogue(out, (), row_outputs, partials)
+    fence_async_shared()
+    pdl_wait_and_launch()
+    warp_specialize(
+        cfg,
+        _consumer,
+        (pipes, p_pipeline, work_pipeline, epilogue, params, table, block_lists, cfg),
+        producer,
+        (sources, pipes, work_pipeline, counter, params, table, block_lists, cfg),
+    )

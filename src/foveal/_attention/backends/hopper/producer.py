@@ -1,0 +1,108 @@
+"""The producer of the forward kernels. It finds each work tile, and loads its Q, K and V."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ...common import tiles
+from ...common.records import BlockLists, Params, Schedule, View, WorkTable
+from ..gluon.gather import RowSource, copy_layout, gather, gather_pipeline
+from ..gluon.kv_loader import KeyBlock, find_pages, load_block, load_transposed_v
+from ..gluon.pipeline import Pipeline, load_stage, tma_pipeline
+from ..gluon.scheduler import find_work, next_index, publish_work
+from ..gluon.tma import TmaTensor, load_rows
+from .forward_mainloop import ForwardPipelines
+from .mma import ROWS
+from .work_tile import ForwardTile, block_of, first_row, get_forward_tile, kv_head_of, queries_and_heads
+
+
+class ForwardLoads(NamedTuple):
+    """What the producer loads."""
+
+    q: TmaTensor | View  # In serving, a tile's rows come from several heads, and are gathered.
+    k: TmaTensor | RowSource
+    v: TmaTensor | RowSource  # empty for a latent cache
+    bias: gl.tuple  # a TmaTensor with `staged_bias`; otherwise empty, and the consumers load any bias themselves
+
+
+@gluon.jit
+def q_pipeline(q: TmaTensor | View, cfg: gl.constexpr) -> Pipeline:
+    """Allocate a pipeline whose stage holds 64 rows, and has one consumer."""
+    STAGES: gl.constexpr = cfg.stages[0] * cfg.tile_outer // ROWS
+    if cfg.serving:
+        return gather_pipeline(q.base.dtype.element_ty, ROWS, cfg.head_dim_chunks, STAGES, 1)
+    else:
+        return tma_pipeline(q.maps, STAGES, 1)
+
+
+@gluon.jit
+def _load_q(pipe: Pipeline, q: TmaTensor | View, tile: ForwardTile, cfg: gl.constexpr) -> None:
+    seqlen = tile.seqlen
+    for wg in gl.static_range(cfg.tile_outer // ROWS):
+        if cfg.serving:
+            queries, heads = queries_and_heads(tile.work, copy_layout(pipe.buffers.type), wg, cfg)
+            rows = tiles.row_pointers(q, seqlen.q_batch, heads, seqlen.q_start, queries)
+            gather(pipe, tile.q_count + wg, rows, queries < seqlen.q_length, cfg.dim)
+        else:
+            load_rows(pipe, tile.q_count + wg, q, seqlen, tile.work.head, first_row(tile.work, wg, cfg), False)
+
+
+@gluon.jit
+def _bias_coords(maps: gl.tuple, tile: ForwardTile, start: gl.tensor, cfg: gl.constexpr) -> gl.tuple:
+    """Return the TMA coordinates of each warpgroup's (64, N) box of the bias. Axes of size one broadcast."""
+    batch = gl.minimum(tile.seqlen.q_batch, maps[0].shape[0] - 1)
+    head = gl.minimum(tile.work.head, maps[0].shape[1] - 1)
+    coords: gl.tuple = ()
+    for wg in gl.static_range(len(maps)):
+        coords += ((batch, head, tile.seqlen.q_start + first_row(tile.work, wg, cfg), start),)
+    return coords
+
+
+@gluon.jit
+def _load_v(
+    pipes: ForwardPipelines, count: gl.tensor, sources: ForwardLoads, block: KeyBlock, params: Params, cfg: gl.constexpr
+) -> None:
+    if pipes.q.buffers[0].dtype.is_fp8():
+        load_transposed_v(pipes.v, count, sources.v, block, params.seqlens)
+    elif not cfg.latent:
+        load_block(pipes.v, count, sources.v, block, params.seqlens, cfg.v_dim, cfg)
+
+
+@gluon.jit
+def producer(
+    sources: ForwardLoads,
+    pipes: ForwardPipelines,
+    work_pipeline: Pipeline,
+    counter: gl.tensor,
+    params: Params,
+    schedule: Schedule | WorkTable,
+    block_lists: BlockLists,
+    cfg: gl.constexpr,
+) -> None:
+    count, work_count = 0, 0
+    work, index = find_work(gl.program_id(0), counter, schedule, params.seqlens, cfg)
+    publish_work(work_pipeline, work_count, work)
+    while work.block >= 0:
+        tile = get_forward_tile(work, work_count * (cfg.tile_outer // ROWS), params, schedule, block_lists, cfg)
+        kv_head = kv_head_of(work, params, cfg)
+        pages = find_pages(block_of(tile, 0, block_lists, cfg)[0], tile.seqlen, params, cfg)
+        _load_q(pipes.q, sources.q, tile, cfg)
+        work_count += 1
+        for step in range(tile.steps):
+            block = KeyBlock(tile.seqlen, kv_head, block_of(tile, step, block_lists, cfg)[0], pages)
+            if params.seqlens.page_table is not None:
+                ahead = block_of(tile, gl.minimum(step + 1, tile.steps - 1), block_lists, cfg)[0]
+                pages = find_pages(ahead, tile.seqlen, params, cfg)
+            load_block(pipes.k, count, sources.k, block, params.seqlens, cfg.dim, cfg)
+            if cfg.staged_bias:
+                maps = sources.bias.maps
+                load_stage(pipes.bias, count, maps, _bias_coords(maps, tile, block.start, cfg))
+            if cfg.serving:  # The search takes longer here, and memory must be kept busy meanwhile.
+                _load_v(pipes, count, sources, block, params, cfg)
+            if step == tile.steps - 1:  # The next stage is not empty yet, so the search costs no time here.
+                work, index = find_work(next_index(index, counter), counter, schedule, params.seqlens, cfg)
+                publish_work(work_pipeline, work_count, work)
+            if not cfg.serving:
+                _load_v(pipes, count, sources, block, params, cfg)
+            count += 1

@@ -1,0 +1,63 @@
+"""The launches of a serving call: the prologue that divides the work, a forward kernel, and the combine."""
+
+from ...._runtime import Buffer, Device, Plan
+from ...._runtime.gluon import REGISTERS
+from ...common.block_lists import plan_block_lists
+from ...common.params import view
+from ...common.records import Config, Params, RowOutputs
+from ...common.serving_prologue import plan_serving_prologue
+from ...common.split_kv import allocate_partials, may_split, plan_combine, rows_per_group, split_policy
+from ...common.tile_scheduler import make_schedule
+from ...common.work_table import COUNTER
+from ...problem import Operands, Options
+from ..gluon.kv_loader import kv_source
+from . import tuning
+from .forward import WIDE_STAGES, hopper_forward
+from .latent import hopper_latent_forward
+from .producer import ForwardLoads
+from .tuning import HopperConfig
+
+SPLIT_OVERHEAD = 192.0  # keys
+SCRATCH_BYTES = 1024  # through which the producer's warps exchange row numbers
+
+
+def plan_serving(
+    plan: Plan, operands: Operands, options: Options, params: Params, out: Buffer, row_outputs: RowOutputs, base: Config
+) -> None:
+    cfg = _with_stages(tuning.serving_config(base, operands, options), operands, plan.device)
+    block_lists = plan_block_lists(plan, operands, params, make_schedule(operands, cfg, cfg.pack_gqa), cfg)
+    policy = split_policy(plan.device.multiprocessors, may_split(operands, options), SPLIT_OVERHEAD, cfg)
+    table = plan_serving_prologue(plan, policy, out, row_outputs, params, rows_per_group(cfg), cfg, checks_pages=True)
+    partials = allocate_partials(plan, params, policy.slots, cfg)
+    sources = ForwardLoads(
+        q=view(operands.q),
+        k=kv_source(operands.k, cfg.tile_inner, cfg.head_dim_chunks, cfg.gathers_kv),
+        v=() if cfg.latent else kv_source(operands.v, cfg.tile_inner, cfg.v_dim_chunks, cfg.gathers_kv),
+        bias=(),
+    )
+    plan.launch(
+        hopper_latent_forward if cfg.latent else hopper_forward, (plan.device.multiprocessors,),
+        sources, view(out), row_outputs, partials, table.base[COUNTER].unaligned(), params, table, block_lists, cfg,
+        num_warps=4, maxnreg=REGISTERS[cfg.warpgroups, cfg.other_warps].at_launch, launch_pdl=True,
+    )  # fmt: skip
+    if policy.slots:
+        plan_combine(plan, partials, view(out), row_outputs, params, table, cfg)
+
+
+def _with_stages(cfg: HopperConfig, operands: Operands, device: Device) -> HopperConfig:
+    """Decoding is as fast as the bytes in flight allow, so K and V get all the memory that Q leaves."""
+    q, k, v = range(3)
+    keys, values = (cfg.tile_inner * sum(chunks) for chunks in (cfg.head_dim_chunks, cfg.v_dim_chunks))
+    stored, taken = operands.k.dtype.itemsize, SCRATCH_BYTES
+    if cfg.dequantises:
+        taken += WIDE_STAGES.value * 2 * (keys + values)
+    if cfg.latent:
+        values, taken = 0, taken + 2 * cfg.tile_outer * cfg.tile_inner
+    return tuning.fit_stages(
+        cfg,
+        stage_bytes=[2 * cfg.tile_outer * sum(cfg.head_dim_chunks), stored * keys, stored * values],
+        min_stages=(1, 1, 1) if cfg.dequantises else (1, 2, 2),
+        extra_stage_order=[*[k, v] * cfg.dequantises, q, *[k, v] * 5],
+        smem_out_bytes=0,
+        free=device.shared_memory - taken,
+    )

@@ -1,0 +1,62 @@
+"""The kernel that runs before a serving call's main one. Its three jobs share a launch, to save the host's time."""
+
+import torch
+import triton
+import triton.language as tl
+
+from ..._runtime import Buffer, Divisible, Plan, cdiv
+from ..._runtime.pdl import pdl_wait_and_launch, supports_pdl
+from .fill_padding import ROWS, fill_rows, has_padding
+from .pages import lacks_pages
+from .records import Config, Params, RowOutputs, WorkTable, common_config
+from .seqlen import get_seqlen_info
+from .work_table import COLUMNS, HEADER, LACKS_PAGES, SplitPolicy, build_work_table, column
+
+
+@triton.jit
+def serving_prologue(
+    table: WorkTable,
+    policy: SplitPolicy,
+    checked_sequences: int,
+    out: tl.tensor,
+    row_size: int,
+    row_outputs: RowOutputs,
+    params: Params,
+    GROUP_ROWS: tl.constexpr,
+    cfg: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    if PDL:
+        pdl_wait_and_launch()
+    index = tl.program_id(0) - 1
+    if index < 0:
+        build_work_table(table, policy, params, GROUP_ROWS, cfg)
+    elif index >= checked_sequences:
+        fill_rows(index - checked_sequences, (out,), (row_size,), row_outputs, params, False)
+    elif params.seqlens.page_table is not None:
+        lacking = lacks_pages(get_seqlen_info(params.seqlens, index), params, cfg)
+        tl.store(column(table, LACKS_PAGES, params.seqlens) + index, lacking)
+
+
+def plan_serving_prologue(
+    plan: Plan,
+    policy: SplitPolicy,
+    out: Buffer,
+    row_outputs: RowOutputs,
+    params: Params,
+    group_rows: int,
+    cfg: Config,
+    checks_pages: bool = False,
+) -> WorkTable:
+    """Build the work table, fill the rows outside every sequence, and, if asked, note which sequences lack pages."""
+    sequences, (batch, rows, heads, dim) = params.seqlens.sequences, out.shape
+    words = plan.empty((HEADER.value + COLUMNS * sequences,), torch.int32)
+    table = WorkTable(words, heads // cfg.pack_gqa, cfg.pack_gqa)
+    checked = sequences if checks_pages and params.seqlens.page_table is not None else 0
+    fills = batch * cdiv(rows, ROWS.value) if has_padding(params) else 0
+    pdl = supports_pdl(plan.device)
+    plan.launch(
+        serving_prologue, (1 + checked + fills,), table, policy, checked, out, Divisible(heads * dim), row_outputs,
+        params, group_rows, common_config(cfg), pdl, num_warps=8, launch_pdl=pdl,
+    )  # fmt: skip
+    return table
