@@ -9,6 +9,7 @@ from . import nn, sparse
 from ._attention import Packed, Padded, Paged, attention, explain
 from ._attention.cache import attention_with_cache, write_cache
 from ._attention.packing import pack, unpack
+from ._attention.precompile import precompile
 from ._attention.sdpa import scaled_dot_product_attention
 from ._merge import merge
 from ._softmax import softmax
@@ -33,6 +34,7 @@ __all__ = [
     "nn",
     "override_sdpa",
     "pack",
+    "precompile",
     "scaled_dot_product_attention",
     "softmax",
     "sparse",

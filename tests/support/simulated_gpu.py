@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from foveal._runtime import TensorMap, call_cache, compiler, driver, launcher, replay
+from foveal._runtime import TensorMap, call_cache, compiler, driver, launcher, replay, size_classes
 from foveal._runtime.placeholder import Placeholder
 from foveal._runtime.torch_internals import CudaFunctions
 
@@ -77,6 +77,7 @@ def simulated(card):
         (launcher.ParameterBlock, "__init__", recording_block),
         (Placeholder, "__new__", on_the_card),
         (replay, "cuda_functions", lambda: CudaFunctions(empty, int, int)),
+        (size_classes, "device_of", lambda _: card),
         (torch.cuda, "device", lambda _: contextlib.nullcontext()),
     ]
     with contextlib.ExitStack() as stack:

@@ -133,19 +133,21 @@ def _mode_guards(names: Namespace, inputs: list[Any]) -> list[str]:
     ]
 
 
-def traced_arguments(plan: Plan, trace: SizeTrace, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs, list[Any]]:
-    """The arguments with placeholders for tensors and symbolic sizes for integers, and the inputs among them."""
+def traced_arguments(plan: Plan, trace: SizeTrace | None, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs, list[Any]]:
+    """The arguments with placeholders for tensors, and the inputs among them. With a trace, sizes are symbolic."""
     targets: list[str] = []
     inputs: list[Any] = []
     addresses: list[int] = []
 
-    def symbolic(value: Any, variable: str) -> Any:
+    def symbolic(trace: SizeTrace, value: Any, variable: str) -> Any:
         if isinstance(value, int):
             return Size(trace, variable, value)
-        return tuple(symbolic(size, f"{variable}_{axis}") for axis, size in enumerate(value))
+        return tuple(symbolic(trace, size, f"{variable}_{axis}") for axis, size in enumerate(value))
 
     def read(value: Any) -> Any:
-        size = symbolic(value, f"x{len(targets)}")
+        if trace is None:
+            return value if isinstance(value, int) else tuple(value)
+        size = symbolic(trace, value, f"x{len(targets)}")
         targets.append(size.name if type(size) is Size else tuple_of(part.name for part in size))
         return size
 
@@ -171,5 +173,6 @@ def traced_arguments(plan: Plan, trace: SizeTrace, args: Args, kwargs: Kwargs) -
 
     kwargs = {keyword: visit(value) for keyword, value in kwargs.items()}
     args = visit(args)
-    trace.lines.append(f"{tuple_of(targets)} = sizes")
+    if trace is not None:
+        trace.lines.append(f"{tuple_of(targets)} = sizes")
     return args, kwargs, inputs
