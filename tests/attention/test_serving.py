@@ -16,9 +16,17 @@ MIXES = {
     "one long": [(1, 70)] * 3 + [(1, 40_000)] + [(2, 300)] * 3,
     "mixed": [(1, 1500), (300, 2500), (0, 50), (17, 700), (1, 5000), (130, 130), (4, 3)],
     "one prompt": [(0, 0)] * 4 + [(700, 700), (40, 9000)],
+    "drafts": [(40, 100 + 1777 * n % 6000) for n in range(9)],
     "many": [(1 + n % 3, 10 + 37 * n % 900) for n in range(300)],
 }
 SMALL = [(1, 700), (9, 200), (0, 50), (2, 3), (1, 1)]
+# One model for each way in which the Hopper kernels load a cache.
+CACHES = {
+    "gathered": {},
+    "tma": {"heads": 16, "dim": 64, "page_size": 256},
+    "fp8": {"cache_dtype": FP8},
+    "latent": {"heads": 128, "kv_heads": 1, "dim": 576, "v_dim": 512, "latent": True},
+}
 
 
 def step(target, lengths, heads=8, kv_heads=2, dim=128, page_size=16, v_dim=None, latent=False, cache_dtype=None):
@@ -128,7 +136,8 @@ def test_an_fp8_cache_on_a_card_without_fp8(target, monkeypatch):
 @pytest.mark.parametrize(("heads", "page_size"), [(8, 1), (16, 64), (128, 16)])
 def test_a_latent_cache(target, heads, page_size):
     shape = {"heads": heads, "kv_heads": 1, "dim": 576, "v_dim": 512, "page_size": page_size, "latent": True}
-    for lengths in (MIXES["decoding"], MIXES["one long"], [(4, 2000), (3, 2), (2, 700), (20, 90), (0, 9)]):
+    one_long = [(2, 70)] * 3 + [(2, 300_000 // max(heads, 16))] + [(2, 300)] * 3
+    for lengths in (MIXES["decoding"], one_long, [(4, 2000), (3, 2), (2, 700), (20, 90), (0, 9)]):
         q, k, v, layout = step(target, lengths, **shape)
         assert foveal.explain(q, k, v, sequences=layout).backend == "hopper"
         check(target, q, k, v, layout, **every_rule(target, heads) if heads == 16 else {"causal": True})

@@ -13,7 +13,7 @@ from foveal._bench.suites import first_call, flex, packed, variants
 
 CPU = torch.device("cpu")
 SMALL = Shape(2, 128, 4, 32)
-UNRECORDED = "fp8-cache", "host", "mixed", "mla", "models", "paged-decoding", "paged-prefill"
+UNRECORDED = "batch-invariant", "fp8-cache", "host", "mixed", "mla", "models", "paged-decoding", "paged-prefill"
 
 
 @pytest.mark.parametrize("name", suites.names())

@@ -10,7 +10,7 @@ from .attention import every_feature, integers, plans_of
 from .cards import CARDS, dump, meta
 
 
-def _named(label, q, k, v, **options):
+def checked_plans(label, q, k, v, **options):
     for direction, plan in plans_of("hopper", CARDS[90], q, k, v, **options):
         yield f"{label}, {direction}", plan
         for binary in plan.compile():
@@ -27,13 +27,13 @@ def _check_machine_code(code):
 def plans():
     for dim in (64, 128, 256):
         q = meta(4, 4096, 8, dim)
-        yield from _named(f"dim {dim}", q, q, q, causal=dim != 64)
+        yield from checked_plans(f"dim {dim}", q, q, q, causal=dim != 64)
 
     fp8 = meta(4, 4096, 8, 128, dtype=torch.float8_e4m3fn)
-    yield from _named("fp8", fp8, fp8, fp8, backward=False)
+    yield from checked_plans("fp8", fp8, fp8, fp8, backward=False)
 
     small = meta(1, 512, 4, 128)
-    yield from _named("small, with a bias", small, small, small, backward=False, bias=meta(1, 4, 512, 512))
+    yield from checked_plans("small, with a bias", small, small, small, backward=False, bias=meta(1, 4, 512, 512))
 
     tokens, packed = meta(8192, 4, 96), foveal.Packed(integers(4))
-    yield from _named("every feature", tokens, tokens, tokens, sequences=packed, **every_feature(4, 8192))
+    yield from checked_plans("every feature", tokens, tokens, tokens, sequences=packed, **every_feature(4, 8192))

@@ -7,6 +7,7 @@ import torch
 
 from ..attention.cases import VARIANTS, Size, build
 from ..attention.targets import FULL, HOPPER, on, with_gradients
+from ..attention.test_serving import CACHES, MIXES, step
 
 REPEATS = 10_000 if FULL else 100
 PATIENCE = 120  # seconds
@@ -38,20 +39,38 @@ def repeated_step(target, variant, stream):
     return graph, changes, first, (q, k, v, options)
 
 
+def replay(graphs, streams):
+    torch.cuda.synchronize()
+    deadline = time.monotonic() + PATIENCE
+    for _ in range(REPEATS // 100):
+        for _ in range(100):  # few enough to fit in the queue, so that a hang does not block the host
+            for stream, graph in zip(streams, graphs, strict=True):
+                with torch.cuda.stream(stream):
+                    graph.replay()
+        while not all(stream.query() for stream in streams):
+            assert time.monotonic() < deadline, "the kernels hang"
+
+
+@on(HOPPER)
+@pytest.mark.parametrize("cache", CACHES)
+def test_serving_repeats_on_two_streams(target, cache):
+    streams, graphs, kept = [torch.cuda.Stream() for _ in range(2)], [torch.cuda.CUDAGraph() for _ in range(2)], []
+    for mix, stream, graph in zip(("mixed", "one long"), streams, graphs, strict=True):
+        *inputs, layout = step(target, MIXES[mix], **CACHES[cache])
+        first, changed = target.attention(*inputs, sequences=layout, causal=True), target.integers(0)
+        with torch.cuda.graph(graph, stream=stream):
+            changed |= (target.attention(*inputs, sequences=layout, causal=True) != first).any()
+        kept.append((changed, first, inputs, layout))
+    replay(graphs, streams)
+    assert not any(changed for changed, *_ in kept)
+
+
 @on(HOPPER)
 @pytest.mark.parametrize("variant", [v for v in VARIANTS if v.name in SIZES], ids=lambda variant: variant.name)
 def test_repeats_on_two_streams(target, variant):
     streams = [torch.cuda.Stream() for _ in range(2)]
     steps = [repeated_step(target, variant, stream) for stream in streams]
-    torch.cuda.synchronize()
-    deadline = time.monotonic() + PATIENCE
-    for _ in range(REPEATS // 100):
-        for _ in range(100):  # few enough to fit in the queue, so that a hang does not block the host
-            for stream, (graph, *_) in zip(streams, steps, strict=True):
-                with torch.cuda.stream(stream):
-                    graph.replay()
-        while not all(stream.query() for stream in streams):
-            assert time.monotonic() < deadline, "the kernels hang"
+    replay([graph for graph, *_ in steps], streams)
 
     for _, changes, (_, *gradients), _ in steps:
         assert changes[0] == 0

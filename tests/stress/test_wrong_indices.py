@@ -27,6 +27,7 @@ from ..attention.targets import (
     same_bits,
     with_gradients,
 )
+from ..attention.test_serving import CACHES, MIXES, step
 
 TRIES = 8 if FULL else 2
 
@@ -62,6 +63,21 @@ def test_attention(target, variant):
             assert all(map(same_bits, inputs, before))
             if "cu_seqlens_q" not in indices:  # offsets that fall give sequences that overlap, which mean nothing
                 assert all(result.isfinite().all() for result in results)
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize("cache", CACHES)
+def test_serving(target, cache):
+    rng = random.Random(0)
+    for mix in ("decoding", "mixed"):
+        q, k, v, right = step(target, MIXES[mix], **CACHES[cache])
+        for pages in (k, v):
+            pages.copy_(pages.float().nan_to_num(0))
+        for names in (["page_table"], ["k_lengths"], ["page_table", "k_lengths", "cu_seqlens_q"]) * TRIES:
+            wrong = dataclasses.replace(right, **{name: nonsense_like(rng, getattr(right, name)) for name in names})
+            with poisoned_allocations():
+                out = target.attention(q, k, v, sequences=wrong, causal=True)
+            assert "cu_seqlens_q" in names or out.isfinite().all()
 
 
 @on(INTERPRETER, *KERNELS)

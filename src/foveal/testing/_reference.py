@@ -33,6 +33,7 @@ def reference_attention(
     return_lse: bool = False,
     deterministic: bool | None = None,
     backend: str | None = None,
+    batch_invariant: bool = False,
     dropout_mask: Tensor | None = None,
     precision: torch.dtype = torch.float64,
     reorder: bool = False,

@@ -6,11 +6,22 @@ import triton.language as tl
 
 from ..._runtime import Buffer, Divisible, Plan, cdiv
 from ..._runtime.pdl import pdl_wait_and_launch, supports_pdl
+from .equal_shares import plan_shares, write_shares
 from .fill_padding import ROWS, fill_rows, has_padding
 from .pages import lacks_pages
 from .records import Config, Params, RowOutputs, WorkTable, common_config
 from .seqlen import get_seqlen_info
-from .work_table import COLUMNS, HEADER, LACKS_PAGES, SplitPolicy, build_work_table, column
+from .work_queue import plan_queue, write_queue
+from .work_table import COLUMNS, HEADER, LACKS_PAGES, SplitPolicy, column
+
+
+@triton.jit
+def _build_work_table(table: WorkTable, policy: SplitPolicy, params: Params, cfg: tl.constexpr) -> None:
+    queue, shares = plan_queue(table, policy, params, cfg), plan_shares(table, policy, params, cfg)
+    if shares.makespan < queue.makespan:
+        write_shares(shares, table, policy, params, cfg)
+    else:
+        write_queue(queue, table, policy, params, cfg)
 
 
 @triton.jit
@@ -22,7 +33,6 @@ def serving_prologue(
     row_size: int,
     row_outputs: RowOutputs,
     params: Params,
-    GROUP_ROWS: tl.constexpr,
     cfg: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -30,7 +40,7 @@ def serving_prologue(
         pdl_wait_and_launch()
     index = tl.program_id(0) - 1
     if index < 0:
-        build_work_table(table, policy, params, GROUP_ROWS, cfg)
+        _build_work_table(table, policy, params, cfg)
     elif index >= checked_sequences:
         fill_rows(index - checked_sequences, (out,), (row_size,), row_outputs, params, False)
     elif params.seqlens.page_table is not None:
@@ -44,7 +54,6 @@ def plan_serving_prologue(
     out: Buffer,
     row_outputs: RowOutputs,
     params: Params,
-    group_rows: int,
     cfg: Config,
     checks_pages: bool = False,
 ) -> WorkTable:
@@ -57,6 +66,6 @@ def plan_serving_prologue(
     pdl = supports_pdl(plan.device)
     plan.launch(
         serving_prologue, (1 + checked + fills,), table, policy, checked, out, Divisible(heads * dim), row_outputs,
-        params, group_rows, common_config(cfg), pdl, num_warps=8, launch_pdl=pdl,
+        params, common_config(cfg), pdl, num_warps=8, launch_pdl=pdl,
     )  # fmt: skip
     return table

@@ -14,9 +14,10 @@ PACKED_L2_SWIZZLE = 4  # heads
 
 
 class Split(NamedTuple):
-    """One of the `count` parts into which a tile's keys are split."""
+    """The parts from `first` to `stop`, of the `count` into which a tile's keys are divided."""
 
-    number: tl.tensor
+    first: tl.tensor
+    stop: tl.tensor
     count: tl.tensor
     slot: tl.tensor  # where its partial result goes, if `count` exceeds one
 

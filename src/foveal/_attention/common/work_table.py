@@ -1,10 +1,7 @@
-"""Divide a serving call among the thread blocks on the GPU, where the lengths are.
+"""The table in which a serving call is divided among the thread blocks on the GPU, where the lengths are.
 
-Each sequence has a tile for each KV head and each `tile_outer` packed rows. The table says how many of a sequence's
-last tiles are split by keys, and into how many parts. Running totals then map a linear index to a work tile.
-
-Thread blocks take indices in order, as they become free. So only the tiles that would still be running when the rest
-is done need splitting. Prompts are bound by arithmetic and single tokens by memory, so the two are interleaved.
+Each sequence has a tile for each KV head and each `tile_outer` packed rows. Running totals over the sequences map a
+linear index to a work tile. There are two ways to fill the table in: work_queue.py and equal_shares.py.
 """
 
 from typing import NamedTuple
@@ -17,30 +14,36 @@ from .records import Params, SeqlenParams, WorkTable
 from .seqlen import get_seqlen_info
 from .tile_scheduler import Split, WorkTile, num_outer_blocks
 
-# The header: the totals of the first three columns, and the persistent scheduler's counter.
-HEADER, COUNTER = tl.constexpr(4), 3
-# The columns. The first three are running totals: of work tiles of either kind, and of the combine's groups of rows.
+# The columns. The first three are running totals: of the work of either kind, and of the combine's groups of rows.
 PREFILL, DECODE, ROW_GROUPS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 UNSPLIT, SPLITS, FIRST_SLOT, LACKS_PAGES = tl.constexpr(3), tl.constexpr(4), tl.constexpr(5), tl.constexpr(6)
 COLUMNS = 7
+# The header starts with those three totals. The rest is zero at first, except with equal shares.
+COUNTER, TEAM_SIZE, SHARE, TEAMS, GROUPS_PER_TILE = (tl.constexpr(word) for word in range(3, 8))
+HEADER = tl.constexpr(8)
 
 LANES = tl.constexpr(256)  # sequences that are handled at once
 DECODE_ROWS = tl.constexpr(64)
+# A thread block of the combine takes GROUP_ROWS rows of a tile that has up to FEW_SPLITS, and otherwise one row.
+GROUP_ROWS = tl.constexpr(8)
+FEW_SPLITS = GROUP_ROWS  # equal_shares.py relies on this
 
 
 class SplitPolicy(NamedTuple):
     """Lengths are in steps of the main loop."""
 
-    workers: float  # thread blocks that run at once
+    workers: int  # thread blocks that run at once
     overhead: float  # what one more split costs
     shortest: int  # split
     slots: int  # for partial results
+    team_heads: int  # KV heads that a team reads together, or 0 if the kernel cannot take equal shares
 
 
 class Demand(NamedTuple):
     """Of each of LANES sequences."""
 
     tiles: tl.tensor
+    blocks: tl.tensor  # tiles of each head
     rows: tl.tensor  # in its fullest tile
     shortest: tl.tensor  # the steps of a tile
     longest: tl.tensor
@@ -54,7 +57,7 @@ def column(table: WorkTable, COLUMN: tl.constexpr, seqlens: SeqlenParams) -> tl.
 
 
 @triton.jit
-def _demand(seq_idx: tl.tensor, table: WorkTable, params: Params, cfg: tl.constexpr) -> Demand:
+def get_demand(seq_idx: tl.tensor, table: WorkTable, params: Params, cfg: tl.constexpr) -> Demand:
     seqlen = get_seqlen_info(params.seqlens, tl.minimum(seq_idx, params.seqlens.sequences - 1))
     blocks, rows = num_outer_blocks(seqlen, cfg), seqlen.q_length * cfg.pack_gqa
     first = local_block_range(blocks * 0, cfg.tile_outer, seqlen, params.local, cfg).count
@@ -64,97 +67,11 @@ def _demand(seq_idx: tl.tensor, table: WorkTable, params: Params, cfg: tl.conste
     tiles = tl.where(seq_idx < params.seqlens.sequences, blocks * table.heads, 0)
     shortest, longest = tl.maximum(tl.minimum(first, last), 1), tl.maximum(tl.maximum(first, last), 1)
     work = tiles * ((shortest + longest) * 0.5)
-    return Demand(tiles, tl.minimum(rows, cfg.tile_outer), shortest, longest, work, rows <= DECODE_ROWS)
+    return Demand(tiles, blocks, tl.minimum(rows, cfg.tile_outer), shortest, longest, work, rows <= DECODE_ROWS)
 
 
 @triton.jit
-def _critical_steps(demand: Demand, share: tl.tensor) -> tl.tensor:
-    """A head's tiles run longest first, so it is the shortest that can end late, unless the longest exceeds a share."""
-    return tl.where(demand.longest > 1.1 * share, demand.longest, demand.shortest)
-
-
-@triton.jit
-def _proportional_splits(steps: tl.tensor, share: tl.tensor, policy: SplitPolicy) -> tl.tensor:
-    """Return the splits that give each tile its part of the workers, rounded down."""
-    return tl.maximum((steps / tl.maximum(share, policy.shortest)).to(tl.int32), 1)
-
-
-@triton.jit
-def _total_work(table: WorkTable, params: Params, cfg: tl.constexpr) -> tl.tuple:
-    """Return the steps of all prompts, and of all decoding."""
-    prefill, decode = tl.zeros([LANES], tl.float32), tl.zeros([LANES], tl.float32)
-    for first in range(0, params.seqlens.sequences, LANES):
-        demand = _demand(first + tl.arange(0, LANES), table, params, cfg)
-        prefill += tl.where(demand.decodes, 0.0, demand.work)
-        decode += tl.where(demand.decodes, demand.work, 0.0)
-    return tl.split(tl.sum(tl.join(prefill, decode), 0))
-
-
-@triton.jit
-def _proportional_makespan(
-    share: tl.tensor, table: WorkTable, policy: SplitPolicy, params: Params, cfg: tl.constexpr
-) -> tl.tensor:
-    """Bound the steps until all is done, with proportional splits. The bound is tight if the tiles are alike."""
-    pieces, longest = tl.zeros([LANES], tl.float32), tl.zeros([LANES], tl.float32)
-    for first in range(0, params.seqlens.sequences, LANES):
-        demand = _demand(first + tl.arange(0, LANES), table, params, cfg)
-        steps = _critical_steps(demand, share)
-        splits = _proportional_splits(steps, share, policy)
-        pieces += demand.tiles * splits
-        longest = tl.maximum(longest, tl.where(demand.tiles > 0, steps / splits, 0.0))
-    return tl.ceil((tl.sum(pieces) - 0.5) / policy.workers) * tl.max(longest)
-
-
-@triton.jit
-def build_work_table(
-    table: WorkTable, policy: SplitPolicy, params: Params, GROUP_ROWS: tl.constexpr, cfg: tl.constexpr
-) -> None:
-    """Write all of the table but LACKS_PAGES. One thread block does this."""
-    prefill_work, decode_work = _total_work(table, params, cfg)
-    share = tl.maximum((prefill_work + decode_work) / policy.workers, 1e-3)
-    # This length balances the splits' overhead against the time that workers idle at the end, and fits in the slots.
-    piece = tl.maximum(
-        tl.sqrt(2 * policy.overhead * share), 1.34 * share * policy.workers / tl.maximum(policy.slots, 1)
-    )
-    piece = tl.maximum(piece, policy.shortest)
-    proportional = _proportional_makespan(share, table, policy, params, cfg) <= share + piece
-
-    kind = tl.arange(0, 4)[None, :]  # PREFILL, DECODE, ROW_GROUPS, and nothing for the counter
-    work_before, slots_before, totals = tl.zeros([1, 4], tl.float32), 0, tl.zeros([1, 4], tl.int32)
-    for first in range(0, params.seqlens.sequences, LANES):
-        seq_idx = first + tl.arange(0, LANES)
-        demand = _demand(seq_idx, table, params, cfg)
-        own_kind = kind == demand.decodes.to(tl.int32)[:, None]
-        work = tl.where(own_kind, demand.work[:, None], 0.0)
-        done = tl.sum(tl.where(own_kind, work_before + tl.cumsum(work, 0) - work, 0.0), 1)
-
-        # A tile stays whole if what follows it keeps the other workers busy for as long as it runs.
-        steps, kind_work = _critical_steps(demand, share), tl.where(demand.decodes, decode_work, prefill_work)
-        early = (kind_work * (1 - steps / share) - done) / tl.maximum(demand.work, 1.0)
-        unsplit = tl.where(proportional, 0, (tl.maximum(early, 0.0) * demand.tiles).to(tl.int32))
-        splits = tl.where(proportional, _proportional_splits(steps, share, policy), (steps / piece + 0.5).to(tl.int32))
-        split_tiles = tl.where(splits > 1, tl.maximum(demand.tiles - unsplit, 0), 0)
-        slots = tl.minimum(split_tiles * splits.to(tl.float32), policy.slots + 1).to(tl.int32)
-        last_slot = slots_before + tl.cumsum(slots, 0)
-        split_tiles = tl.where(last_slot <= policy.slots, split_tiles, 0)
-
-        row_groups = tl.where(kind == ROW_GROUPS, (split_tiles * tl.cdiv(demand.rows, GROUP_ROWS))[:, None], 0)
-        counts = tl.where(own_kind, (demand.tiles + split_tiles * (splits - 1))[:, None], row_groups)
-        real = seq_idx < params.seqlens.sequences
-        running = column(table, 0, params.seqlens) + kind * params.seqlens.sequences + seq_idx[:, None]
-        tl.store(running, totals + tl.cumsum(counts, 0), real[:, None] & (kind <= ROW_GROUPS))
-        tl.store(column(table, UNSPLIT, params.seqlens) + seq_idx, demand.tiles - split_tiles, real)
-        tl.store(column(table, SPLITS, params.seqlens) + seq_idx, tl.maximum(splits, 1), real)
-        tl.store(column(table, FIRST_SLOT, params.seqlens) + seq_idx, last_slot - slots, real)
-        totals += tl.sum(counts, 0, keep_dims=True)
-        if first + LANES < params.seqlens.sequences:
-            work_before += tl.sum(work, 0, keep_dims=True)
-            slots_before = tl.minimum(slots_before + tl.sum(slots), policy.slots + 1)
-    tl.store(table.base + kind, totals)
-
-
-@triton.jit
-def _locate(index: tl.tensor, running: tl.tensor, lanes: tl.tensor, seqlens: SeqlenParams) -> tl.tuple:
+def locate(index: tl.tensor, running: tl.tensor, lanes: tl.tensor, seqlens: SeqlenParams) -> tl.tuple:
     """Return the sequence in which a running total passes `index`, and the index within that sequence."""
     passed = lanes * 0
     for first in range(0, seqlens.sequences - 1, lanes.shape[0]):
@@ -165,48 +82,9 @@ def _locate(index: tl.tensor, running: tl.tensor, lanes: tl.tensor, seqlens: Seq
 
 
 @triton.jit
-def _work_tile(
+def work_tile_of(
     seq_idx: tl.tensor, tile: tl.tensor, split: Split, table: WorkTable, seqlens: SeqlenParams, cfg: tl.constexpr
 ) -> WorkTile:
     """A sequence's tiles go head by head, so that those which run together share K and V, and longest first."""
     blocks = tl.maximum(num_outer_blocks(get_seqlen_info(seqlens, seq_idx), cfg), 1)
     return WorkTile(seq_idx, tl.minimum(tile // blocks, table.heads - 1), blocks - 1 - tile % blocks, split)
-
-
-@triton.jit
-def total_work_tiles(table: WorkTable) -> tl.tensor:
-    return tl.load(table.base + PREFILL) + tl.load(table.base + DECODE)
-
-
-@triton.jit
-def work_tile_from_table(
-    index: tl.tensor, table: WorkTable, lanes: tl.tensor, seqlens: SeqlenParams, cfg: tl.constexpr
-) -> WorkTile:
-    """Decode an index below `total_work_tiles`. `lanes` is an `arange`, whose layout only the caller knows."""
-    prefill, total = tl.load(table.base + PREFILL), total_work_tiles(table)
-    decodes = prefill == 0
-    if (prefill > 0) & (prefill < total):  # The prompts' tiles are spread evenly among the others.
-        product = index.to(tl.int64) * prefill + total - 1
-        before = (product // total).to(tl.int32)
-        decodes = (product - before.to(tl.int64) * total).to(tl.int32) < total - prefill
-        index = tl.where(decodes, index - before, before)
-    running = column(table, PREFILL, seqlens) + tl.where(decodes, seqlens.sequences, 0)
-    seq_idx, within = _locate(index, running, lanes, seqlens)
-    unsplit = tl.load(column(table, UNSPLIT, seqlens) + seq_idx)
-    count = tl.where(within < unsplit, 1, tl.load(column(table, SPLITS, seqlens) + seq_idx))
-    part = tl.maximum(within - unsplit, 0)
-    split = Split(part % count, count, tl.load(column(table, FIRST_SLOT, seqlens) + seq_idx) + part)
-    return _work_tile(seq_idx, tl.minimum(within, unsplit) + part // count, split, table, seqlens, cfg)
-
-
-@triton.jit
-def row_group_from_table(
-    index: tl.tensor, table: WorkTable, seqlens: SeqlenParams, GROUP_ROWS: tl.constexpr, cfg: tl.constexpr
-) -> tl.tuple:
-    """Return the first split of the tile that holds a group of rows to be combined, and the group's first row."""
-    seq_idx, within = _locate(index, column(table, ROW_GROUPS, seqlens), tl.arange(0, LANES), seqlens)
-    rows = tl.minimum(get_seqlen_info(seqlens, seq_idx).q_length * cfg.pack_gqa, cfg.tile_outer)
-    groups, count = tl.cdiv(rows, GROUP_ROWS), tl.load(column(table, SPLITS, seqlens) + seq_idx)
-    split = Split(count * 0, count, tl.load(column(table, FIRST_SLOT, seqlens) + seq_idx) + within // groups * count)
-    tile = tl.load(column(table, UNSPLIT, seqlens) + seq_idx) + within // groups
-    return _work_tile(seq_idx, tile, split, table, seqlens, cfg), within % groups * GROUP_ROWS

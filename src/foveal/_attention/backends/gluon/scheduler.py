@@ -9,9 +9,11 @@ from triton.experimental.gluon import language as gl
 from ...._runtime import Buffer, Plan
 from ...._runtime.gluon import warpgroup_barrier
 from ...._runtime.pdl import pdl_wait_and_launch
+from ...common.equal_shares import has_equal_shares, work_tile_from_share
 from ...common.records import Schedule, SeqlenParams, WorkTable
 from ...common.tile_scheduler import Split, WorkTile, get_work_tile
-from ...common.work_table import LANES, total_work_tiles, work_tile_from_table
+from ...common.work_queue import total_work_tiles, work_tile_from_queue
+from ...common.work_table import LANES
 from .pipeline import Pipeline, consumer_release, consumer_wait, make_pipeline, producer_acquire, producer_commit
 
 COUNTERS = tl.constexpr(4)
@@ -39,7 +41,7 @@ def _word_layout(warps: int) -> gl.BlockedLayout:
 def make_work_pipeline(CONSUMERS: gl.constexpr, SPLITS: gl.constexpr) -> Pipeline:
     """Allocate a two-stage pipeline that carries a WorkTile, with one word for each number."""
     words: gl.tuple = ()
-    for _ in gl.static_range(6 if SPLITS else 3):
+    for _ in gl.static_range(7 if SPLITS else 3):
         words += (gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),)
     return make_pipeline(words, 1, CONSUMERS)
 
@@ -54,20 +56,33 @@ def next_index(index: gl.tensor, counter: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def find_work(
-    index: gl.tensor, counter: gl.tensor, schedule: Schedule | WorkTable, seqlens: SeqlenParams, cfg: gl.constexpr
+    index: gl.tensor, counter: gl.tensor, schedule: Schedule, seqlens: SeqlenParams, cfg: gl.constexpr
 ) -> gl.tuple:
     """Return the first work tile that exists from `index` on, and its index. Its block is negative if none is left."""
-    if cfg.serving:
-        work = WorkTile(0, 0, -1, Split(0, 1, 0))
-        if index < total_work_tiles(schedule):
-            work = work_tile_from_table(index, schedule, gl.arange(0, LANES, _word_layout(4)), seqlens, cfg)
-    else:
-        work = WorkTile(0, 0, -1, ())
-        while (work.block < 0) & (index < schedule.total):
-            work = get_work_tile(index, schedule, seqlens, cfg)
-            if work.block < 0:
-                index = next_index(index, counter)
+    work = WorkTile(0, 0, -1, ())
+    while (work.block < 0) & (index < schedule.total):
+        work = get_work_tile(index, schedule, seqlens, cfg)
+        if work.block < 0:
+            index = next_index(index, counter)
     return work, index
+
+
+@gluon.jit
+def find_serving_work(
+    cursor: gl.tensor, counter: gl.tensor, table: WorkTable, seqlens: SeqlenParams, cfg: gl.constexpr
+) -> gl.tuple:
+    """Return this thread block's next work tile, and the cursor for the next search. The first cursor is negative."""
+    lanes, work = gl.arange(0, LANES, _word_layout(4)), WorkTile(0, 0, -1, Split(0, 1, 1, 0))
+    if has_equal_shares(table):
+        work, cursor = work_tile_from_share(cursor, table, lanes, seqlens, cfg)
+    else:
+        if cursor < 0:
+            cursor = gl.program_id(0)
+        else:
+            cursor = next_index(cursor, counter)
+        if cursor < total_work_tiles(table):
+            work = work_tile_from_queue(cursor, table, lanes, seqlens, cfg)
+    return work, cursor
 
 
 @gluon.jit
@@ -88,4 +103,6 @@ def next_work(work_pipeline: Pipeline, count: gl.tensor) -> WorkTile:
     words = [gl.max(word.load(_word_layout(gl.num_warps())), 0) for word in consumer_wait(work_pipeline, count)]
     warpgroup_barrier()
     consumer_release(work_pipeline, count)
-    return WorkTile(words[0], words[1], words[2], Split(words[3], words[4], words[5]) if len(words) > 3 else ())
+    return WorkTile(
+        words[0], words[1], words[2], Split(words[3], words[4], words[5], words[6]) if len(words) > 3 else ()
+    )

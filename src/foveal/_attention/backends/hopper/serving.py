@@ -1,12 +1,13 @@
 """The launches of a serving call: the prologue that divides the work, a forward kernel, and the combine."""
 
-from ...._runtime import Buffer, Device, Plan
+from ...._runtime import Buffer, Device, Plan, gcd
 from ...._runtime.gluon import REGISTERS
 from ...common.block_lists import plan_block_lists
+from ...common.combine import Combine, plan_combine
 from ...common.params import view
 from ...common.records import Config, Params, RowOutputs
 from ...common.serving_prologue import plan_serving_prologue
-from ...common.split_kv import allocate_partials, may_split, plan_combine, rows_per_group, split_policy
+from ...common.split_kv import allocate_partials, may_split, split_policy
 from ...common.tile_scheduler import make_schedule
 from ...common.work_table import COUNTER
 from ...problem import Operands, Options
@@ -18,6 +19,7 @@ from .producer import ForwardLoads
 from .tuning import HopperConfig
 
 SPLIT_OVERHEAD = 192.0  # keys
+TEAM_HEADS = 4  # A token's heads lie side by side, so reading a few together suits the DRAM's pages.
 SCRATCH_BYTES = 1024  # through which the producer's warps exchange row numbers
 
 
@@ -26,8 +28,9 @@ def plan_serving(
 ) -> None:
     cfg = _with_stages(tuning.serving_config(base, operands, options), operands, plan.device)
     block_lists = plan_block_lists(plan, operands, params, make_schedule(operands, cfg, cfg.pack_gqa), cfg)
-    policy = split_policy(plan.device.multiprocessors, may_split(operands, options), SPLIT_OVERHEAD, cfg)
-    table = plan_serving_prologue(plan, policy, out, row_outputs, params, rows_per_group(cfg), cfg, checks_pages=True)
+    team_heads = gcd(operands.k.shape[2], TEAM_HEADS)
+    policy = split_policy(plan.device.multiprocessors, may_split(operands, options), SPLIT_OVERHEAD, cfg, team_heads)
+    table = plan_serving_prologue(plan, policy, out, row_outputs, params, cfg, checks_pages=True)
     partials = allocate_partials(plan, params, policy.slots, cfg)
     sources = ForwardLoads(
         q=view(operands.q),
@@ -35,13 +38,14 @@ def plan_serving(
         v=() if cfg.latent else kv_source(operands.v, cfg.tile_inner, cfg.v_dim_chunks, cfg.gathers_kv),
         bias=(),
     )
+    counter = table.base[COUNTER.value].unaligned()
     plan.launch(
         hopper_latent_forward if cfg.latent else hopper_forward, (plan.device.multiprocessors,),
-        sources, view(out), row_outputs, partials, table.base[COUNTER].unaligned(), params, table, block_lists, cfg,
+        sources, view(out), row_outputs, partials, counter, params, table, block_lists, cfg,
         num_warps=4, maxnreg=REGISTERS[cfg.warpgroups, cfg.other_warps].at_launch, launch_pdl=True,
     )  # fmt: skip
     if policy.slots:
-        plan_combine(plan, partials, view(out), row_outputs, params, table, cfg)
+        plan_combine(plan, Combine(partials, view(out), row_outputs), params, table, cfg)
 
 
 def _with_stages(cfg: HopperConfig, operands: Operands, device: Device) -> HopperConfig:

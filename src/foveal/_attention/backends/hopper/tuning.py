@@ -75,7 +75,7 @@ def serving_config(base: Config, operands: Operands, options: Options) -> Hopper
         speculative=_may_speculate(base, options) and not latent,
         skips_masked=tile_m > 64 and operands.mask is None,
         serving=True,
-        gathers_kv=operands.page_table is not None and (base.page_size % tile_n != 0 or operands.k_start is not None),
+        gathers_kv=_gathers_kv(base, operands, tile_n),
         dequantises=dequantises,
         latent=latent,
     )
@@ -90,10 +90,16 @@ def _serving_shape(cfg: Config, operands: Operands, options: Options) -> tuple[i
     """Return the consumer warpgroups and a block's keys. The second follows from the model alone."""
     warpgroups = 1 if decoding_rows(operands, options) else 2
     if operands.k.dtype == FP8:  # The stages of both dtypes share the memory.
-        return 1 if cfg.max_padded_dim > 128 else warpgroups, 64
+        warpgroups = 1 if cfg.max_padded_dim > 128 else warpgroups
     if cfg.max_padded_dim > 128 or _loads_per_score(operands) or options.dropout_p:
         return warpgroups, 64
-    return 3 if warpgroups == 2 and cfg.max_padded_dim <= 64 else warpgroups, 128
+    # A third warpgroup would leave the producer too few registers to gather, and none to a role that dequantises.
+    has_room = cfg.max_padded_dim <= 64 and operands.k.dtype != FP8 and not _gathers_kv(cfg, operands, 128)
+    return 3 if warpgroups == 2 and has_room else warpgroups, 128
+
+
+def _gathers_kv(cfg: Config, operands: Operands, tile_n: int) -> bool:
+    return operands.page_table is not None and (cfg.page_size % tile_n != 0 or operands.k_start is not None)
 
 
 def _forward_shape(cfg: Config, operands: Operands, options: Options, staged_bias: bool) -> tuple[int, int]:

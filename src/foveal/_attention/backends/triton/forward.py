@@ -14,7 +14,8 @@ from ...common.seqlen import SeqlenInfo, get_seqlen_info
 from ...common.softmax import finalize, init_softmax, online_softmax
 from ...common.split_kv import Partials, partial_rows, partial_scale, split_range, store_partial_stats
 from ...common.tile_scheduler import Split, WorkTile, get_work_tile, query_and_head
-from ...common.work_table import LANES, total_work_tiles, work_tile_from_table
+from ...common.work_queue import total_work_tiles, work_tile_from_queue
+from ...common.work_table import LANES
 
 
 @triton.jit
@@ -48,13 +49,14 @@ def _find_work(
     """Return this thread block's work tile. Without a table, the grid's y axis numbers the splits."""
     index = tl.program_id(0)
     if FROM_TABLE:
-        work = WorkTile(0, 0, -1, Split(0, 1, 0))
+        work = WorkTile(0, 0, -1, Split(0, 1, 1, 0))
         if index < total_work_tiles(schedule):
-            work = work_tile_from_table(index, schedule, tl.arange(0, LANES), seqlens, cfg)
+            work = work_tile_from_queue(index, schedule, tl.arange(0, LANES), seqlens, cfg)
     else:
         work = get_work_tile(index, schedule, seqlens, cfg)
         if partials is not None:
-            split = Split(tl.program_id(1), tl.num_programs(1), index * tl.num_programs(1) + tl.program_id(1))
+            number, count = tl.program_id(1), tl.num_programs(1)
+            split = Split(number, number + 1, count, index * count + number)
             work = WorkTile(work.sequence, work.head, work.block, split)
     return work
 

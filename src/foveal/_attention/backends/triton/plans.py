@@ -11,10 +11,10 @@ from ...._runtime.pdl import supports_pdl
 from ...common.bias_grad import plan_bias_grad
 from ...common.block_lists import plan_block_lists
 from ...common.bwd_preprocess import plan_bwd_preprocess
+from ...common.combine import Combine, plan_combine
 from ...common.fill_padding import plan_fill_padding
 from ...common.params import allocate_dk_dv, allocate_result, make_config, make_params, view
 from ...common.records import Config, WorkTable
-from ...common.split_kv import plan_combine
 from ...common.tile_scheduler import dkv_heads_per_block, swizzled_schedule
 from ...problem import FP8, BackwardInputs, Gradients, Operands, Options, Result, is_serving
 from . import serving, tuning
@@ -50,7 +50,7 @@ def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, 
         )  # fmt: skip
         if division.partials is not None:
             splits = None if from_table else division.grid[1]
-            plan_combine(plan, division.partials, *results, params, division.schedule, cfg, splits)
+            plan_combine(plan, Combine(division.partials, *results), params, division.schedule, cfg, splits)
 
     if options.batch_invariant:
         best = tuning.from_table(tuning.BATCH_INVARIANT, operands, base)

@@ -9,7 +9,7 @@ from ...._runtime import Buffer, Plan, cdiv, maximum, minimum, next_power_of_2
 from ...common.fill_padding import plan_fill_padding
 from ...common.records import Config, Params, RowOutputs, Schedule
 from ...common.serving_prologue import plan_serving_prologue
-from ...common.split_kv import SHORTEST_SPLIT, Partials, allocate_partials, may_split, rows_per_group, split_policy
+from ...common.split_kv import SHORTEST_SPLIT, Partials, allocate_partials, may_split, split_policy
 from ...problem import DECODING_ROWS, Operands, Options, decoding_rows, is_small_decoding, most_keys_seen
 from .tuning import Tiling
 
@@ -48,7 +48,7 @@ def divide(
     keys, workers = most_keys_seen(operands, options), BLOCKS_PER_SM * plan.device.multiprocessors
     if may_split(operands, options) and operands.ragged and not is_small_decoding(operands, options):
         policy = split_policy(workers, True, SPLIT_OVERHEAD, cfg)
-        table = plan_serving_prologue(plan, policy, *results, params, rows_per_group(cfg), cfg)
+        table = plan_serving_prologue(plan, policy, *results, params, cfg)
         return Division(table, (schedule.total + policy.slots, 1), allocate_partials(plan, params, policy.slots, cfg))
     plan_fill_padding(plan, params, results[0], row_outputs=results[1])
     splits = _uniform_splits(workers // schedule.total, keys, cfg) if may_split(operands, options) else 1
