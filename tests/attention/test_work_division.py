@@ -70,7 +70,8 @@ def mixes():
     yield "decoding", [1] * 7, spread, True
     yield "one long", [3, 0, 4, 1, 2], [40, 90, 20_000, 0, 300], True
     yield "four tiles each", [13, 16, 0, 14], [900, 70, 5, 3000], True
-    yield "alike", [1] * 6, [320] * 6, False
+    yield "alike", [1] * 6, [320] * 6, True
+    yield "two alike", [2, 0, 2], [3000, 9, 2990], True
     yield "with a prompt", [1, 2, 13, 1], [9000, 100, 500, 700], False
 
 

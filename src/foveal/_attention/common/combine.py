@@ -13,10 +13,10 @@ from .epilogue import scale_or_zero, store_output, store_row_outputs
 from .equal_shares import has_equal_shares, row_group_from_shares
 from .records import Config, Params, RowOutputs, Schedule, View, WorkTable, common_config
 from .scores import LOG2E, Scales, get_scales
-from .seqlen import get_seqlen_info
+from .seqlen import SeqlenInfo, get_seqlen_info
 from .softmax import SoftmaxState, finalize
 from .split_kv import Partials
-from .tile_scheduler import Split, WorkTile, get_work_tile, query_and_head
+from .tile_scheduler import Split, get_work_tile, query_and_head
 from .work_queue import row_group_from_queue
 from .work_table import FEW_SPLITS, GROUP_ROWS, ROW_GROUPS
 
@@ -31,69 +31,85 @@ class Combine(NamedTuple):
     row_outputs: RowOutputs
 
 
-@triton.jit
-def _load_parts(partials: Partials, index: tl.tensor, used: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
-    """Return the (splits, rows, v_dim) accumulators at a (splits, rows) index, as a tuple of chunks."""
-    rows = (partials.acc_o + index * cfg.v_dim)[:, :, None]
-    parts: tl.tuple = ()
-    for i in tl.static_range(len(cfg.v_dim_chunks)):
-        columns = i * cfg.v_dim_chunks[0] + tl.arange(0, cfg.v_dim_chunks[i])[None, None, :]
-        parts += (tl.load(rows + columns, used[:, :, None] & (columns < cfg.v_dim), 0.0),)
-    return parts
+class Sum(NamedTuple):
+    """What each of N lanes has added up of one row's splits."""
+
+    acc_o: tl.tuple  # (N, v_dim)
+    row_max: tl.tensor  # (N,)
+    row_sum: tl.tensor
 
 
 @triton.jit
-def _sum_of_splits(
+def _weight(row_max: tl.tensor, new_max: tl.tensor, scales: Scales) -> tl.tensor:
+    return tl.where(row_max == float("-inf"), 0.0, tl.exp2((row_max - new_max) * (scales.softmax_scale * LOG2E)))
+
+
+@triton.jit
+def _sum_by_lane(
     partials: Partials,
     split: Split,
     rows: tl.tensor,
     real: tl.tensor,
+    firsts: tl.tensor,
+    stride: tl.tensor,
     scales: Scales,
-    AT_ONCE: tl.constexpr,
+    UNROLL: tl.constexpr,
     cfg: tl.constexpr,
-) -> tl.tuple:
-    """Return the (ROWS, v_dim) accumulator and the softmax's state of some rows, over all the splits of their tile."""
-    ROWS: tl.constexpr = rows.shape[0]
-    acc_o, row_sum = tiles.zeros(ROWS, cfg.v_dim_chunks), tl.zeros([ROWS], tl.float32)
-    row_max, scale_log2 = row_sum + float("-inf"), scales.softmax_scale * LOG2E
-    for first in range(0, split.count, AT_ONCE):
-        number = first + tl.arange(0, AT_ONCE)[:, None]
-        index, used = (split.slot + number) * partials.rows + rows[None, :], (number < split.count) & real[None, :]
-        maxes = tl.load(partials.row_max + index, used, float("-inf"))
-        sums, parts = tl.load(partials.row_sum + index, used, 0.0), _load_parts(partials, index, used, cfg)
-        old_max, row_max = row_max, tl.maximum(row_max, tl.max(maxes, 0))
-        rescale = tl.where(old_max == float("-inf"), 0.0, tl.exp2((old_max - row_max) * scale_log2))
-        weights = tl.where(maxes == float("-inf"), 0.0, tl.exp2((maxes - row_max[None, :]) * scale_log2))
-        row_sum = row_sum * rescale + tl.sum(sums * weights, 0)
-        summed: tl.tuple = ()
-        for i in tl.static_range(len(parts)):
-            weighted = scale_or_zero(parts[i], weights[:, :, None])
-            summed += (acc_o[i] * rescale[:, None] + tl.sum(weighted, 0),)
-        acc_o = summed
-    return acc_o, SoftmaxState(row_max, row_max, row_sum)
+) -> Sum:
+    """Each lane adds up its row's splits from its first, by `stride`. No thread needs another's values."""
+    acc_o, row_sum = tiles.zeros(rows.shape[0], cfg.v_dim_chunks), tl.zeros(rows.shape, tl.float32)
+    row_max = row_sum + float("-inf")
+    for start in range(0, split.count, stride * UNROLL):
+        loaded: tl.tuple = ()
+        new_max = row_max
+        for i in tl.static_range(UNROLL):  # All the loads are issued before any is used.
+            number = start + i * stride + firsts
+            index, used = (split.slot + number) * partials.rows + rows, real & (number < split.count)
+            part = tiles.load(partials.acc_o + index * cfg.v_dim, used, 1, cfg.v_dim_chunks, cfg.v_dim)
+            part_max = tl.load(partials.row_max + index, used, float("-inf"))
+            loaded += ((part, part_max, tl.load(partials.row_sum + index, used, 0.0)),)
+            new_max = tl.maximum(new_max, part_max)
+        rescale = _weight(row_max, new_max, scales)
+        acc_o, row_max, row_sum = tiles.scaled(acc_o, rescale[:, None]), new_max, row_sum * rescale
+        for i in tl.static_range(UNROLL):
+            part, part_max, part_sum = loaded[i]
+            weight = _weight(part_max, row_max, scales)
+            acc_o, row_sum = _added(acc_o, part, weight), row_sum + part_sum * weight
+    return Sum(acc_o, row_max, row_sum)
 
 
 @triton.jit
-def _combine_rows(
-    work: WorkTile,
-    rows: tl.tensor,
+def _added(acc_o: tl.tuple, part: tl.tuple, weight: tl.tensor) -> tl.tuple:
+    total: tl.tuple = ()
+    for i in tl.static_range(len(acc_o)):
+        total += (acc_o[i] + scale_or_zero(part[i], weight[:, None]),)
+    return total
+
+
+@triton.jit
+def _sum_of_lanes(lanes: Sum, scales: Scales, COPIES: tl.constexpr) -> Sum:
+    """Add up lanes that all hold the same row, and return so many copies of the result."""
+    row_max, zeros = tl.max(lanes.row_max, 0), tl.zeros([COPIES], tl.float32)
+    weight = _weight(lanes.row_max, row_max, scales)
+    acc_o = [tl.sum(chunk * weight[:, None], 0)[None, :] + zeros[:, None] for chunk in lanes.acc_o]
+    return Sum(acc_o, row_max + zeros, tl.sum(lanes.row_sum * weight, 0) + zeros)
+
+
+@triton.jit
+def _store(
     combine: Combine,
+    total: Sum,
+    query: tl.tensor,
+    head: tl.tensor,
+    seqlen: SeqlenInfo,
+    scales: Scales,
     params: Params,
-    schedule: Schedule | WorkTable,
-    AT_ONCE: tl.constexpr,
     cfg: tl.constexpr,
-    PDL: tl.constexpr,
 ) -> None:
-    """Combine the splits of some of a tile's rows, and store their output and LSE."""
-    seqlen = get_seqlen_info(params.seqlens, work.sequence)
-    query, head = query_and_head(work, schedule, rows, cfg)
-    scales = get_scales(params, seqlen, work.head * cfg.pack_gqa // params.group)
-    if PDL:
-        pdl_wait_and_launch()
-    acc_o, softmax = _sum_of_splits(combine.partials, work.split, rows, query < seqlen.q_length, scales, AT_ONCE, cfg)
+    softmax = SoftmaxState(total.row_max, total.row_max, total.row_sum)
     row_scale, row_values = finalize(softmax, head, scales, params, cfg)
     store_row_outputs(combine.row_outputs, row_values, query, head, seqlen, params)
-    store_output(combine.out, acc_o, row_scale, query, head, seqlen, cfg)
+    store_output(combine.out, total.acc_o, row_scale, query, head, seqlen, cfg)
 
 
 @triton.jit
@@ -102,38 +118,49 @@ def combine_uniform_splits(
     params: Params,
     schedule: Schedule,
     splits: int,
-    AT_ONCE: tl.constexpr,
+    LANES: tl.constexpr,
     cfg: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Each thread block takes one row."""
-    tile = tl.cast(tl.program_id(0) // combine.partials.rows, tl.int32)
-    whole = get_work_tile(tile, schedule, params.seqlens, cfg)
-    if whole.block >= 0:
-        work = WorkTile(whole.sequence, whole.head, whole.block, Split(0, splits, splits, tile * splits))
-        rows = tl.program_id(0) % combine.partials.rows + tl.arange(0, 1)
-        _combine_rows(work, rows, combine, params, schedule, AT_ONCE, cfg, PDL)
-    elif PDL:  # Even with nothing to do, this kernel must not end before the one that it follows.
+    """Each thread block takes one row, and has a lane for each split."""
+    tile, row = tl.cast(tl.program_id(0) // combine.partials.rows, tl.int32), tl.program_id(0) % combine.partials.rows
+    work, lanes = get_work_tile(tile, schedule, params.seqlens, cfg), tl.arange(0, LANES)
+    seqlen = get_seqlen_info(params.seqlens, work.sequence)
+    query, head = query_and_head(work, schedule, row + tl.arange(0, 1), cfg)
+    scales = get_scales(params, seqlen, work.head * cfg.pack_gqa // params.group)
+    if PDL:
         pdl_wait_and_launch()
+    if work.block >= 0:
+        split, real = Split(0, splits, splits, tile * splits), query < seqlen.q_length
+        total = _sum_by_lane(combine.partials, split, lanes * 0 + row, real, lanes, LANES, scales, 1, cfg)
+        _store(combine, _sum_of_lanes(total, scales, 1), query, head, seqlen, scales, params, cfg)
 
 
 @triton.jit
 def combine_splits(
-    combine: Combine, params: Params, table: WorkTable, AT_ONCE: tl.constexpr, cfg: tl.constexpr, PDL: tl.constexpr
+    combine: Combine, params: Params, table: WorkTable, UNROLL: tl.constexpr, cfg: tl.constexpr, PDL: tl.constexpr
 ) -> None:
-    """A thread block loads AT_ONCE partial rows at a time: several rows of a few splits, or one row of many."""
+    """A thread block's lanes take a row each of a tile that has few splits. Of any other, they share one row."""
+    lanes = tl.arange(0, GROUP_ROWS)
     for index in range(tl.program_id(0), tl.load(table.base + ROW_GROUPS), tl.num_programs(0)):
         if has_equal_shares(table):
             work, group = row_group_from_shares(index, table, params.seqlens, cfg)
         else:
             work, group = row_group_from_queue(index, table, params.seqlens, cfg)
         if work.block >= 0:
-            if work.split.count <= FEW_SPLITS:
-                rows = group * GROUP_ROWS + tl.arange(0, GROUP_ROWS)
-                _combine_rows(work, rows, combine, params, table, AT_ONCE // GROUP_ROWS, cfg, PDL)
-            else:
-                _combine_rows(work, group + tl.arange(0, 1), combine, params, table, AT_ONCE, cfg, PDL)
-    if PDL:
+            few = work.split.count <= FEW_SPLITS
+            rows, firsts = tl.where(few, group * GROUP_ROWS + lanes, group), tl.where(few, 0, lanes)
+            seqlen = get_seqlen_info(params.seqlens, work.sequence)
+            query, head = query_and_head(work, table, rows, cfg)
+            scales = get_scales(params, seqlen, work.head * cfg.pack_gqa // params.group)
+            if PDL:
+                pdl_wait_and_launch()
+            real, stride = query < seqlen.q_length, tl.where(few, 1, GROUP_ROWS)
+            total = _sum_by_lane(combine.partials, work.split, rows, real, firsts, stride, scales, UNROLL, cfg)
+            if not few:
+                total = _sum_of_lanes(total, scales, GROUP_ROWS)
+            _store(combine, total, tl.where(firsts == 0, query, seqlen.q_length), head, seqlen, scales, params, cfg)
+    if PDL:  # Even with nothing to do, this kernel must not end before the one that it follows.
         pdl_wait_and_launch()
 
 
@@ -141,18 +168,12 @@ def plan_combine(
     plan: Plan, combine: Combine, params: Params, schedule: Schedule | WorkTable, cfg: Config, splits: int | None = None
 ) -> None:
     """Give a Schedule with its number of `splits`, or a WorkTable."""
-    width, pdl = next_power_of_2(sum(cfg.v_dim_chunks)), supports_pdl(plan.device)
-    cfg = replace(common_config(cfg), tile_inner=0, page_size=0, fused_exp=False)
+    cfg, pdl = replace(common_config(cfg), tile_inner=0, page_size=0, fused_exp=False), supports_pdl(plan.device)
     if isinstance(schedule, WorkTable):
-        at_once = 32 if width <= 128 else 16
-        plan.launch(
-            combine_splits, (BLOCKS_PER_SM * plan.device.multiprocessors,), combine, params, schedule, at_once, cfg,
-            pdl, num_warps=4 if width <= 256 else 8, maxnreg=128, launch_pdl=pdl,
-        )  # fmt: skip
+        blocks, unroll = BLOCKS_PER_SM * plan.device.multiprocessors, 4 if cfg.v_dim <= 256 else 2
+        plan.launch(combine_splits, (blocks,), combine, params, schedule, unroll, cfg, pdl, maxnreg=128, launch_pdl=pdl)
     else:
         assert splits is not None
-        at_once = next_power_of_2(maximum(splits, 32)) if splits > 8 else 8
-        plan.launch(
-            combine_uniform_splits, (schedule.total * combine.partials.rows,), combine, params, schedule, splits,
-            at_once, cfg, pdl, launch_pdl=pdl,
-        )  # fmt: skip
+        lanes = next_power_of_2(maximum(splits, 32)) if splits > 8 else 8
+        grid = (schedule.total * combine.partials.rows,)
+        plan.launch(combine_uniform_splits, grid, combine, params, schedule, splits, lanes, cfg, pdl, launch_pdl=pdl)

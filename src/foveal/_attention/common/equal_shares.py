@@ -33,9 +33,14 @@ LARGEST_TEAM = tl.constexpr(8)
 
 
 class SharePlan(NamedTuple):
+    """Lengths are in steps of the main loop."""
+
     team_size: tl.tensor
+    share: tl.tensor  # if the units are padded
+    padded: tl.tensor  # the length of every unit, which aligns them with the cuts, or 0 if each has its own
     rows: tl.tensor  # in the fullest tile
-    makespan: tl.tensor  # an estimate in steps, which is infinite if the sequences differ in their tiles
+    makespan: tl.tensor  # an estimate, which is infinite if the sequences differ in their tiles
+    is_tight: tl.tensor  # whether so little is lost that no other division need be considered
 
 
 class Unit(NamedTuple):
@@ -53,20 +58,67 @@ def _start_cost(cfg: tl.constexpr) -> tl.tensor:
     return 2 if cfg.v_dim > 256 else 1
 
 
+class Totals(NamedTuple):
+    """Over the sequences that have tiles."""
+
+    work: tl.tensor  # steps
+    line: tl.tensor  # the same, if each tile took as long as its sequence's longest, and with the start costs
+    tiles: tl.tensor
+    longest: tl.tensor
+    rows: tl.tensor
+    most_blocks: tl.tensor
+    fewest_blocks: tl.tensor
+
+
 @triton.jit
-def plan_shares(table: WorkTable, policy: SplitPolicy, params: Params, cfg: tl.constexpr) -> SharePlan:
-    steps, rows = tl.zeros([LANES], tl.float32), tl.zeros([LANES], tl.int32)
-    most, fewest = rows + 1, rows + LARGEST_TEAM
+def _join_totals(
+    work: tl.tensor, line: tl.tensor, tiles: tl.tensor, longest: tl.tensor, rows: tl.tensor, most: tl.tensor,
+    fewest: tl.tensor, work_b: tl.tensor, line_b: tl.tensor, tiles_b: tl.tensor, longest_b: tl.tensor,
+    rows_b: tl.tensor, most_b: tl.tensor, fewest_b: tl.tensor,
+) -> tl.tuple:  # fmt: skip
+    return (
+        work + work_b, line + line_b, tiles + tiles_b, tl.maximum(longest, longest_b), tl.maximum(rows, rows_b),
+        tl.maximum(most, most_b), tl.minimum(fewest, fewest_b),
+    )  # fmt: skip
+
+
+@triton.jit
+def _totals(table: WorkTable, params: Params, cfg: tl.constexpr) -> Totals:
+    """One reduction makes them all, since each one across warps delays the whole call."""
+    work, line, tiles, longest, rows, most, fewest = 0.0, 0.0, 0, 1, 0, 1, LARGEST_TEAM
     for first in range(0, params.seqlens.sequences, LANES):
         demand = get_demand(first + tl.arange(0, LANES), table, params, cfg)
-        steps += demand.tiles * (demand.longest + _start_cost(cfg)).to(tl.float32)
-        rows, most = tl.maximum(rows, demand.rows), tl.maximum(most, demand.blocks)
-        fewest = tl.where(demand.tiles > 0, tl.minimum(fewest, demand.blocks), fewest)
-    total, blocks = tl.sum(steps), tl.max(most)
-    team_size = tl.where(blocks == 1, tl.maximum(policy.team_heads, 1), blocks)
-    possible = (policy.team_heads > 0) & (tl.min(fewest) == blocks) & (total < 2**30) & (team_size <= policy.workers)
-    makespan = total / tl.maximum(policy.workers // team_size * team_size, 1) + 2 * policy.overhead
-    return SharePlan(team_size, tl.max(rows), tl.where(possible, makespan, float("inf")))
+        length = tl.where(demand.tiles > 0, demand.longest + _start_cost(cfg), 0)
+        each = (
+            demand.work, demand.tiles * length.to(tl.float32), demand.tiles, length, demand.rows, demand.blocks,
+            tl.where(demand.tiles > 0, demand.blocks, LARGEST_TEAM),
+        )  # fmt: skip
+        found = tl.reduce(each, 0, _join_totals)
+        work, line, tiles = work + found[0], line + found[1], tiles + found[2]
+        longest, rows = tl.maximum(longest, found[3]), tl.maximum(rows, found[4])
+        most, fewest = tl.maximum(most, found[5]), tl.minimum(fewest, found[6])
+    return Totals(work, line, tiles, longest, rows, most, fewest)
+
+
+@triton.jit
+def plan_shares(table: WorkTable, policy: SplitPolicy, params: Params, cfg: tl.constexpr) -> SharePlan:
+    totals, shortest = _totals(table, params, cfg), policy.shortest + _start_cost(cfg)
+    team_size = tl.where(totals.most_blocks == 1, tl.maximum(policy.team_heads, 1), totals.most_blocks)
+    teams, units = tl.maximum(policy.workers // team_size, 1), tl.maximum(totals.tiles // team_size, 1)
+    possible = (policy.team_heads > 0) & (team_size <= policy.workers) & (totals.fewest_blocks == totals.most_blocks)
+    possible &= (totals.line < 2**29) & (totals.longest.to(tl.float32) * units < 2**29)
+    share = tl.maximum(totals.line / (teams * team_size), shortest)
+    makespan = share + 2 * policy.overhead
+
+    # If the units are alike, it may be as quick to give each a whole number of teams, or each team of units.
+    splits = tl.maximum(tl.minimum(teams // units, totals.longest // shortest), 1)
+    aligned_share = tl.cdiv(totals.longest, splits) * tl.cdiv(units, teams)
+    aligned = aligned_share <= makespan
+    padded = tl.where(aligned, tl.cdiv(totals.longest, splits) * splits, 0)
+    ideal = (totals.work + totals.tiles * _start_cost(cfg)) / policy.workers
+    is_tight = possible & (share <= 1.04 * ideal + shortest)
+    makespan = tl.where(possible, tl.minimum(makespan, aligned_share), float("inf"))
+    return SharePlan(team_size, aligned_share, padded, totals.rows, makespan, is_tight)
 
 
 @triton.jit
@@ -76,15 +128,18 @@ def write_shares(shares: SharePlan, table: WorkTable, policy: SplitPolicy, param
     for first in range(0, params.seqlens.sequences, LANES):
         seq_idx = first + tl.arange(0, LANES)
         demand, real = get_demand(seq_idx, table, params, cfg), seq_idx < params.seqlens.sequences
-        lengths = demand.tiles // shares.team_size * (demand.longest + _start_cost(cfg))
+        length = tl.maximum(demand.longest + _start_cost(cfg), shares.padded)
+        lengths = demand.tiles // shares.team_size * length
         tl.store(column(table, DECODE, params.seqlens) + seq_idx, total + tl.cumsum(lengths, 0), real)
-        tl.store(column(table, SPLITS, params.seqlens) + seq_idx, demand.longest + _start_cost(cfg), real)
+        tl.store(column(table, SPLITS, params.seqlens) + seq_idx, length, real)
         total += tl.sum(lengths)
     teams, groups = policy.workers // shares.team_size, tl.cdiv(shares.rows, GROUP_ROWS)
+    share = tl.maximum(tl.cdiv(total, teams), policy.shortest + _start_cost(cfg))
+    splits_any = (shares.padded == 0) | (shares.share < shares.padded)
     tl.store(table.base + DECODE, total)
-    tl.store(table.base + ROW_GROUPS, teams * shares.team_size * groups)
+    tl.store(table.base + ROW_GROUPS, tl.where(splits_any, teams * shares.team_size * groups, 0))
     tl.store(table.base + TEAM_SIZE, shares.team_size)
-    tl.store(table.base + SHARE, tl.maximum(tl.cdiv(total, teams), policy.shortest + _start_cost(cfg)))
+    tl.store(table.base + SHARE, tl.where(shares.padded > 0, shares.share, share))
     tl.store(table.base + TEAMS, teams)
     tl.store(table.base + GROUPS_PER_TILE, groups)
 

@@ -17,11 +17,15 @@ from .work_table import COLUMNS, HEADER, LACKS_PAGES, SplitPolicy, column
 
 @triton.jit
 def _build_work_table(table: WorkTable, policy: SplitPolicy, params: Params, cfg: tl.constexpr) -> None:
-    queue, shares = plan_queue(table, policy, params, cfg), plan_shares(table, policy, params, cfg)
-    if shares.makespan < queue.makespan:
+    shares = plan_shares(table, policy, params, cfg)
+    takes_shares = shares.is_tight
+    if not takes_shares:
+        queue = plan_queue(table, policy, params, cfg)
+        takes_shares = shares.makespan < queue.makespan
+        if not takes_shares:
+            write_queue(queue, table, policy, params, cfg)
+    if takes_shares:
         write_shares(shares, table, policy, params, cfg)
-    else:
-        write_queue(queue, table, policy, params, cfg)
 
 
 @triton.jit

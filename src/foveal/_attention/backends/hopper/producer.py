@@ -90,7 +90,8 @@ def producer(
         tile = get_forward_tile(work, work_count * (cfg.tile_outer // ROWS), params, schedule, block_lists, cfg)
         kv_head = kv_head_of(work, params, cfg)
         pages = find_pages(block_of(tile, 0, block_lists, cfg)[0], tile.seqlen, params, cfg)
-        _load_q(pipes.q, sources.q, tile, cfg)
+        if not cfg.serving:
+            _load_q(pipes.q, sources.q, tile, cfg)
         work_count += 1
         for step in range(tile.steps):
             block = KeyBlock(tile.seqlen, kv_head, block_of(tile, step, block_lists, cfg)[0], pages)
@@ -101,14 +102,17 @@ def producer(
             if cfg.staged_bias:
                 maps = sources.bias.maps
                 load_stage(pipes.bias, count, maps, _bias_coords(maps, tile, block.start, cfg))
-            if cfg.serving:  # The search takes longer here, and memory must be kept busy meanwhile.
+            if cfg.serving:
                 _load_v(pipes, count, sources, block, params, cfg)
-            if step == tile.steps - 1:  # The next stage is not empty yet, so the search costs no time here.
-                if cfg.serving:
+                if step == 0:  # Q may have a single stage, which the previous tile holds to its end.
+                    _load_q(pipes.q, sources.q, tile, cfg)
+                # The search and the next tile's setup each take a step or two, so the stages refill between them.
+                if step == gl.maximum(tile.steps - 3, 0):
                     work, index = find_serving_work(index, counter, schedule, params.seqlens, cfg)
-                else:
+                    publish_work(work_pipeline, work_count, work)
+            else:
+                if step == tile.steps - 1:  # The next stage is not empty yet, so the search costs no time here.
                     work, index = find_work(next_index(index, counter), counter, schedule, params.seqlens, cfg)
-                publish_work(work_pipeline, work_count, work)
-            if not cfg.serving:
+                    publish_work(work_pipeline, work_count, work)
                 _load_v(pipes, count, sources, block, params, cfg)
             count += 1

@@ -19,7 +19,7 @@ from .producer import ForwardLoads
 from .tuning import HopperConfig
 
 SPLIT_OVERHEAD = 192.0  # keys
-TEAM_HEADS = 4  # A token's heads lie side by side, so reading a few together suits the DRAM's pages.
+TEAM_HEADS = 8  # A token's heads lie side by side, so reading them together suits the DRAM's pages.
 SCRATCH_BYTES = 1024  # through which the producer's warps exchange row numbers
 
 
@@ -61,7 +61,7 @@ def _with_stages(cfg: HopperConfig, operands: Operands, device: Device) -> Hoppe
         cfg,
         stage_bytes=[2 * cfg.tile_outer * sum(cfg.head_dim_chunks), stored * keys, stored * values],
         min_stages=(1, 1, 1) if cfg.dequantises else (1, 2, 2),
-        extra_stage_order=[*[k, v] * cfg.dequantises, q, *[k, v] * 5],
+        extra_stage_order=[k, v, q, *[k, v] * 5],
         smem_out_bytes=0,
         free=device.shared_memory - taken,
     )
