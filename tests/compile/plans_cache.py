@@ -34,3 +34,6 @@ def plans():
     operands = checks.check_layout(meta(4, 1, 4, 64), cache, cache, None, None, integers(4), None)
     new = checks.checked_new_tokens(operands, integers(4), k, k, None, None, None, False)
     yield "append, dense to rows", plan_for(CARDS[90], append, operands, new, False)
+    rotary = meta(256, 32), meta(256, 32)
+    new = checks.checked_new_tokens(operands, integers(4), k, k, None, rotary, None, False)
+    yield "append, dense to rows, rotated by slot", plan_for(CARDS[90], append, operands, new, True)

@@ -45,6 +45,16 @@ def _weight(row_max: tl.tensor, new_max: tl.tensor, scales: Scales) -> tl.tensor
 
 
 @triton.jit
+def _load_splits(partials: Partials, slots: tl.tensor, rows: tl.tensor, used: tl.tensor, cfg: tl.constexpr) -> Sum:
+    index = slots * partials.rows + rows
+    return Sum(
+        tiles.load(partials.acc_o + index * cfg.v_dim, used, 1, cfg.v_dim_chunks, cfg.v_dim),
+        tl.load(partials.row_max + index, used, float("-inf")),
+        tl.load(partials.row_sum + index, used, 0.0),
+    )
+
+
+@triton.jit
 def _sum_by_lane(
     partials: Partials,
     split: Split,
@@ -64,17 +74,15 @@ def _sum_by_lane(
         new_max = row_max
         for i in tl.static_range(UNROLL):  # All the loads are issued before any is used.
             number = start + i * stride + firsts
-            index, used = (split.slot + number) * partials.rows + rows, real & (number < split.count)
-            part = tiles.load(partials.acc_o + index * cfg.v_dim, used, 1, cfg.v_dim_chunks, cfg.v_dim)
-            part_max = tl.load(partials.row_max + index, used, float("-inf"))
-            loaded += ((part, part_max, tl.load(partials.row_sum + index, used, 0.0)),)
-            new_max = tl.maximum(new_max, part_max)
+            part = _load_splits(partials, split.slot + number, rows, real & (number < split.count), cfg)
+            loaded += (part,)
+            new_max = tl.maximum(new_max, part.row_max)
         rescale = _weight(row_max, new_max, scales)
         acc_o, row_max, row_sum = tiles.scaled(acc_o, rescale[:, None]), new_max, row_sum * rescale
         for i in tl.static_range(UNROLL):
-            part, part_max, part_sum = loaded[i]
+            part_o, part_max, part_sum = loaded[i]
             weight = _weight(part_max, row_max, scales)
-            acc_o, row_sum = _added(acc_o, part, weight), row_sum + part_sum * weight
+            acc_o, row_sum = _added(acc_o, part_o, weight), row_sum + part_sum * weight
     return Sum(acc_o, row_max, row_sum)
 
 
@@ -91,7 +99,7 @@ def _sum_of_lanes(lanes: Sum, scales: Scales, COPIES: tl.constexpr) -> Sum:
     """Add up lanes that all hold the same row, and return so many copies of the result."""
     row_max, zeros = tl.max(lanes.row_max, 0), tl.zeros([COPIES], tl.float32)
     weight = _weight(lanes.row_max, row_max, scales)
-    acc_o = [tl.sum(chunk * weight[:, None], 0)[None, :] + zeros[:, None] for chunk in lanes.acc_o]
+    acc_o = [tl.sum(scale_or_zero(chunk, weight[:, None]), 0)[None, :] + zeros[:, None] for chunk in lanes.acc_o]
     return Sum(acc_o, row_max + zeros, tl.sum(lanes.row_sum * weight, 0) + zeros)
 
 
@@ -122,18 +130,18 @@ def combine_uniform_splits(
     cfg: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Each thread block takes one row, and has a lane for each split."""
-    tile, row = tl.cast(tl.program_id(0) // combine.partials.rows, tl.int32), tl.program_id(0) % combine.partials.rows
-    work, lanes = get_work_tile(tile, schedule, params.seqlens, cfg), tl.arange(0, LANES)
+    """Each thread block takes one row, and has a lane for each split, so that one wave of loads fetches them all."""
+    partials, tile, row = combine.partials, tl.program_id(0), tl.program_id(1)
+    work = get_work_tile(tile, schedule, params.seqlens, cfg)
     seqlen = get_seqlen_info(params.seqlens, work.sequence)
     query, head = query_and_head(work, schedule, row + tl.arange(0, 1), cfg)
     scales = get_scales(params, seqlen, work.head * cfg.pack_gqa // params.group)
     if PDL:
         pdl_wait_and_launch()
-    if work.block >= 0:
-        split, real = Split(0, splits, splits, tile * splits), query < seqlen.q_length
-        total = _sum_by_lane(combine.partials, split, lanes * 0 + row, real, lanes, LANES, scales, 1, cfg)
-        _store(combine, _sum_of_lanes(total, scales, 1), query, head, seqlen, scales, params, cfg)
+    if (work.block >= 0) & (tl.max(query) < seqlen.q_length):
+        number = tl.arange(0, LANES)
+        parts = _load_splits(partials, tile * splits + number, row, number < splits, cfg)
+        _store(combine, _sum_of_lanes(parts, scales, 1), query, head, seqlen, scales, params, cfg)
 
 
 @triton.jit
@@ -175,5 +183,5 @@ def plan_combine(
     else:
         assert splits is not None
         lanes = next_power_of_2(maximum(splits, 32)) if splits > 8 else 8
-        grid = (schedule.total * combine.partials.rows,)
+        grid = (schedule.total, combine.partials.rows)
         plan.launch(combine_uniform_splits, grid, combine, params, schedule, splits, lanes, cfg, pdl, launch_pdl=pdl)

@@ -110,17 +110,12 @@ def attention_forward(
         values = tiles.load(v_rows, valid, v.dim, cfg.v_dim_chunks, cfg.v_dim)
         acc_o = tiles.rescale_and_add(acc_o, rescale, p.to(queries[0].dtype), values, cfg)
 
-    if partials is not None:
-        if work.split.count > 1:
-            tile_rows, real, factor = (
-                tl.arange(0, cfg.tile_outer),
-                query < seqlen.q_length,
-                partial_scale(softmax, scales, cfg),
-            )
-            targets = partial_rows(partials, work.split.slot, tile_rows, cfg)
-            tiles.store(targets, real, tiles.scaled(acc_o, factor[:, None]), cfg.v_dim_chunks, cfg.v_dim)
-            store_partial_stats(partials, work.split.slot, tile_rows, real, softmax.row_max, softmax.row_sum * factor)
-            return
-    row_scale, row_values = finalize(softmax, head, scales, params, cfg)
-    store_row_outputs(row_outputs, row_values, query, head, seqlen, params)
-    store_output(out, acc_o, row_scale, query, head, seqlen, cfg)
+    if partials is not None and (not FROM_TABLE or work.split.count > 1):  # Only a table leaves some tiles whole.
+        tile_rows, real = tl.arange(0, cfg.tile_outer), query < seqlen.q_length
+        factor, targets = partial_scale(softmax, scales, cfg), partial_rows(partials, work.split.slot, tile_rows, cfg)
+        tiles.store(targets, real, tiles.scaled(acc_o, factor[:, None]), cfg.v_dim_chunks, cfg.v_dim)
+        store_partial_stats(partials, work.split.slot, tile_rows, real, softmax.row_max, softmax.row_sum * factor)
+    else:
+        row_scale, row_values = finalize(softmax, head, scales, params, cfg)
+        store_row_outputs(row_outputs, row_values, query, head, seqlen, params)
+        store_output(out, acc_o, row_scale, query, head, seqlen, cfg)

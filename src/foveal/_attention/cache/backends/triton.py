@@ -200,7 +200,7 @@ def append_to_cache(
             if v_tile is not None:
                 if fits & (role == 1):
                     _copy(v, token, cache.v, row, slot, rotary, 1, v_tile)
-    elif rotary is not None:
+    elif rotated_q is not None:
         if index < q.tokens:
             query = _token_at(q, index, sequences)
             _copy(q, query, rotated_q, query.batch, query.row, rotary, rotary.query_step, k_tile)
