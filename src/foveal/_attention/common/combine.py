@@ -20,7 +20,8 @@ from .tile_scheduler import Split, get_work_tile, query_and_head
 from .work_queue import row_group_from_queue
 from .work_table import FEW_SPLITS, GROUP_ROWS, ROW_GROUPS
 
-BLOCKS_PER_SM = 4
+REGISTERS_PER_SM = 65536
+THREADS = 128
 
 
 class Combine(NamedTuple):
@@ -172,14 +173,24 @@ def combine_splits(
         pdl_wait_and_launch()
 
 
+def _occupancy_and_unroll(cfg: Config) -> tuple[int, int]:
+    """Latency bounds the combine. Tall tiles need many thread blocks to hide it, and short ones many loads in each."""
+    if cfg.tile_outer >= 128 and cfg.v_dim <= 128:
+        return 8, 2
+    return 4, 4 if cfg.v_dim <= 256 else 2
+
+
 def plan_combine(
     plan: Plan, combine: Combine, params: Params, schedule: Schedule | WorkTable, cfg: Config, splits: int | None = None
 ) -> None:
     """Give a Schedule with its number of `splits`, or a WorkTable."""
     cfg, pdl = replace(common_config(cfg), tile_inner=0, page_size=0, fused_exp=False), supports_pdl(plan.device)
     if isinstance(schedule, WorkTable):
-        blocks, unroll = BLOCKS_PER_SM * plan.device.multiprocessors, 4 if cfg.v_dim <= 256 else 2
-        plan.launch(combine_splits, (blocks,), combine, params, schedule, unroll, cfg, pdl, maxnreg=128, launch_pdl=pdl)
+        blocks_per_sm, unroll = _occupancy_and_unroll(cfg)
+        plan.launch(
+            combine_splits, (blocks_per_sm * plan.device.multiprocessors,), combine, params, schedule, unroll, cfg, pdl,
+            maxnreg=REGISTERS_PER_SM // (blocks_per_sm * THREADS), launch_pdl=pdl,
+        )  # fmt: skip
     else:
         assert splits is not None
         lanes = next_power_of_2(maximum(splits, 32)) if splits > 8 else 8
