@@ -169,13 +169,6 @@ def test_only_some_inputs_need_gradients():
         torch.testing.assert_close(found, exact)
 
 
-def test_a_second_derivative_raises():
-    q, k, v = (t.requires_grad_() for t in CPU.qkv(1, 5, 7, 2))
-    (dq,) = torch.autograd.grad(foveal.attention(q, k, v).sum(), q, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivatives"):
-        dq.sum().backward()
-
-
 def test_changing_an_input_before_the_backward_pass_raises():
     q, k, v = CPU.qkv(1, 5, 7, 2)
     out = foveal.attention(q.requires_grad_(), k, v)

@@ -40,8 +40,9 @@ def test_a_repeated_call_skips_the_checks_and_nothing_else(target, attention, mo
     assert not torch.equal(attention(q, k, v, scale=0.5), out)
     with torch.autocast(target.device, torch.float16):
         assert attention(q, k, v).dtype == torch.float16
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        attention(forward_ad.make_dual(q, q), k, v)
+    with forward_ad.dual_level():  # It is linear in V.
+        tangent = forward_ad.unpack_dual(attention(q, k, forward_ad.make_dual(v, v))).tangent
+    torch.testing.assert_close(tangent, out, atol=0.02, rtol=0.02)
 
 
 @on(CPU, *KERNELS)
@@ -103,7 +104,7 @@ def test_a_repeated_call_may_be_differentiated_in_a_new_way(target, attention, u
 
 
 @on(CPU, INTERPRETER, *KERNELS)
-def test_a_repeated_backward_pass_is_still_seen_and_still_refuses(target, attention):
+def test_a_repeated_backward_pass_is_still_seen_and_still_has_a_history(target, attention):
     q, k, v = (tensor.requires_grad_() for tensor in target.qkv(1, 40, 40, 2))
     for _ in range(2):
         with_gradients(attention, q, k, v)
@@ -113,9 +114,7 @@ def test_a_repeated_backward_pass_is_still_seen_and_still_refuses(target, attent
     ) as seen:
         torch.autograd.grad(out, q, dout, retain_graph=True)
     assert seen.get_total_flops() == 7
-    (dq,) = torch.autograd.grad(out, q, dout, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivatives"):
-        dq.sum().backward()
+    assert torch.autograd.grad(out, q, dout, create_graph=True)[0].requires_grad
 
 
 @on(CPU)

@@ -42,10 +42,14 @@ OPERATORS = {
 }
 
 
+def appending(x):
+    return foveal.attention_with_cache(x, torch.zeros_like(x), torch.zeros_like(x), 0, k=x, v=x)
+
+
 @on(CPU, HOPPER)
-@pytest.mark.parametrize("name", OPERATORS)
-def test_forward_mode_raises(target, name):
-    x, function = target.qkv(1, 8, 8, 2, 16)[0], OPERATORS[name]
+@pytest.mark.parametrize("function", [appending, *map(OPERATORS.get, ("softmax", "merge", "sparse"))])
+def test_forward_mode_raises(target, function):
+    x = target.qkv(1, 8, 8, 2, 16)[0]
     function(x)
     with pytest.raises(NotImplementedError, match="forward-mode"):
         torch.func.jvp(function, (x,), (x,))
@@ -58,9 +62,9 @@ def test_forward_mode_raises(target, name):
 def test_forward_mode_raises_when_compiled(target, compiled):
     x = target.qkv(1, 8, 8, 2, 16)[0]
     with pytest.raises(Exception, match="forward-mode"):
-        compiled(lambda x: torch.func.jvp(OPERATORS["attention"], (x,), (x,)))(x)
+        compiled(lambda x: torch.func.jvp(appending, (x,), (x,)))(x)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        compiled(OPERATORS["attention"])(forward_ad.make_dual(x, x))
+        compiled(appending)(forward_ad.make_dual(x, x))
 
 
 @compiles

@@ -9,11 +9,13 @@ from foveal._bench import WrongResult, close, suites
 from foveal._bench.attention import Shape, grid, pytorch, uneven_lengths
 from foveal._bench.results import Report
 from foveal._bench.runner import Settings, run_case
-from foveal._bench.suites import first_call, flex, packed, variants
+from foveal._bench.suites import derivatives, first_call, flex, packed, variants
 
 CPU = torch.device("cpu")
 SMALL = Shape(2, 128, 4, 32)
-UNRECORDED = "batch-invariant", "fp8-cache", "host", "mixed", "mla", "models", "paged-decoding", "paged-prefill"
+UNRECORDED = (
+    "batch-invariant", "derivatives", "fp8-cache", "host", "mixed", "mla", "models", "paged-decoding", "paged-prefill",
+)  # fmt: skip
 
 
 @pytest.mark.parametrize("name", suites.names())
@@ -79,6 +81,15 @@ def test_flex_attention_is_given_the_same_problem(monkeypatch, make):
     scores = variant.score_mod(scores, b, h, i, j) if variant.score_mod else scores
     want = torch.einsum("bhij,bjhd->bihd", scores.where(variant.mask_mod(b, h, i, j), -torch.inf).softmax(-1), v)
     close(foveal.attention(q, k, v, causal=True, **variant.options), want)
+
+
+def test_the_derivatives_agree_with_the_math_backend(monkeypatch):
+    monkeypatch.setattr(derivatives, "SHAPES", [SMALL._replace(length=32, causal=True)])
+    monkeypatch.setattr(derivatives, "BESIDE_MATH", [SMALL._replace(length=32)])
+    monkeypatch.setattr(derivatives, "FOR_MEMORY", [])
+    outcomes = [run_case("derivatives", case, Settings(CPU, check_only=True)) for case in derivatives.cases(CPU)]
+    assert [outcome for outcome in outcomes if outcome.failed] == []
+    assert sum(bool(outcome.checked_against) for outcome in outcomes) == 4
 
 
 def test_the_first_call_is_timed_in_a_new_process(monkeypatch):

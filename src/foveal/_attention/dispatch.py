@@ -22,10 +22,10 @@ from .._runtime import (
     tf32_allowed,
 )
 from .._runtime.placeholder import as_meta
-from .backends import BACKENDS, HOPPER, TORCH, TRITON
+from .backends import BACKENDS, HOPPER, TORCH, TORCH_HIGHER_ORDER, TRITON, TRITON_HIGHER_ORDER
 from .backends.hopper.support import is_mappable, suits_model
 from .choice import Explanation
-from .problem import BackwardInputs, Call, Gradients, Operands, Options, Result
+from .problem import BackwardInputs, Call, DualResult, Gradients, Operands, Options, Result, Tangents
 
 
 def explanation(operands: Operands, options: Options) -> Explanation:
@@ -59,6 +59,40 @@ def backward(operands: Operands, options: Options, inputs: BackwardInputs, bias_
     return Gradients(dq, _summed_over_groups(dk, operands.k), _summed_over_groups(dv, operands.v), dbias, dsink)
 
 
+def jvp(operands: Operands, options: Options, tangents: Tangents) -> DualResult:
+    backend = _higher_order_backend(operands, options)
+    if not backend.launches_kernels:
+        return backend.run("jvp", empty_dual_result, operands, options, tangents)
+    return _launch(backend, "jvp", operands, options, _with_dense_rows(tangents))
+
+
+def hvp(
+    operands: Operands, options: Options, tangents: Tangents, dout: Any, dlse: Any, dual: DualResult, bias_grad: bool
+) -> Gradients:
+    """The tangents of the gradients, where `dout` and `dlse` stay as they are. `dual` is the result of `jvp`."""
+    backend, inputs = _higher_order_backend(operands, options), BackwardInputs(dout, dlse, *dual[:3])
+    if backend.launches_kernels:
+        inputs = inputs._replace(dout=dout if dout.stride(3) == 1 else contiguous_copy(dout))
+        dual = dual._replace(lse_tangent=dual.lse_tangent.contiguous())
+        dq, dk, dv, dbias = _launch(
+            backend, "hvp", operands, options, _with_dense_rows(tangents), inputs, dual, bias_grad
+        )
+    else:
+        like = empty_gradients(operands._replace(sink_logits=None), options, inputs, bias_grad)[:4]
+        dq, dk, dv, dbias = backend.run("hvp", lambda *_: like, operands, options, tangents, inputs, dual, bias_grad)
+    dsink = None
+    if (sinks := operands.sink_logits) is not None:
+        arguments = (sinks, tangents.sink_logits, inputs, dual)
+        dsink = call_eagerly(
+            TORCH_HIGHER_ORDER.function("sink_hvp"), *arguments, like=lambda: sinks.new_empty(sinks.shape)
+        )
+    return Gradients(dq, _summed_over_groups(dk, operands.k), _summed_over_groups(dv, operands.v), dbias, dsink)
+
+
+def empty_dual_result(operands: Operands, options: Options, tangents: Tangents) -> DualResult:
+    return DualResult(*empty_result(operands, options, True), *empty_result(operands, options, False)[:2])
+
+
 def empty_result(operands: Operands, options: Options, keep_stats: bool) -> Result:
     q, lse_shape, lse_dtype = operands.q, operands.lse_shape, operands.lse_dtype
     stats = q.new_empty((2, *lse_shape), dtype=lse_dtype) if keep_stats else None
@@ -67,7 +101,7 @@ def empty_result(operands: Operands, options: Options, keep_stats: bool) -> Resu
     )
 
 
-def empty_gradients(operands: Operands, options: Options, inputs: BackwardInputs, bias_grad: bool) -> Gradients:
+def empty_gradients(operands: Operands, options: Options, inputs: Any, bias_grad: bool) -> Gradients:
     wanted = (operands.q, operands.k, operands.v, operands.bias if bias_grad else None, operands.sink_logits)
     return Gradients._make(None if tensor is None else tensor.new_empty(tensor.shape) for tensor in wanted)
 
@@ -75,6 +109,21 @@ def empty_gradients(operands: Operands, options: Options, inputs: BackwardInputs
 def _backend_of(call: Call) -> Backend[Call]:
     backend = backend_for(BACKENDS, call, _named_backend(call, call.operands.q.plan.device))
     return TORCH if call.has_no_scores else backend
+
+
+def _higher_order_backend(operands: Operands, options: Options) -> Backend[Call]:
+    """It follows the backward pass's backend, which must be able to read its statistics."""
+    call = Call(operands, options, True)
+    backend = TRITON_HIGHER_ORDER if _backend_of(call).launches_kernels else TORCH_HIGHER_ORDER
+    if missing := sorted(call.features - backend.features):
+        raise NotImplementedError(f"attention has no forward-mode or second derivative with {' or '.join(missing)}")
+    return backend_for([backend], call)
+
+
+def _with_dense_rows(tangents: Tangents) -> Tangents:
+    """As a rule, a tangent whose rows are not dense is the broadcast gradient of a sum."""
+    q, k, v = (tensor if tensor.stride(3) == 1 else contiguous_copy(tensor) for tensor in tangents[:3])
+    return tangents._replace(q=q, k=k, v=v)
 
 
 def _named_backend(call: Call, device: Device) -> str:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import Operator, check_out, composite_operator, fast_path, planned, store_out
-from . import dispatch
+from .._runtime import Operator, check_out, composite_operator, fast_path, is_differentiated, planned, store_out
+from . import batching, dispatch, higher_order
 from .checks import check_differentiable, check_lengths
 from .problem import BackwardInputs, Gradients, Operands, Options
 from .schema import arguments, flattened, unflattened
@@ -63,18 +63,6 @@ def _fake_forward(*args: Any) -> tuple[Tensor | None, ...]:
     return tuple(dispatch.empty_result(operands, options, keep_stats))
 
 
-@planned
-def _run_backward(*args: Any) -> tuple[Tensor | None, ...]:
-    operands, options, (*inputs, bias_grad) = unflattened(args)
-    check_lengths(operands)
-    return tuple(dispatch.backward(operands, options, BackwardInputs(*inputs), bias_grad))
-
-
-def _fake_backward(*args: Any) -> tuple[Tensor | None, ...]:
-    operands, options, (*inputs, bias_grad) = unflattened(args)
-    return tuple(dispatch.empty_gradients(operands, options, BackwardInputs(*inputs), bias_grad))
-
-
 def _save(ctx: Any, args: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
     operands, ctx.options, _ = unflattened(args)
     ctx.bias_grad = operands.bias is not None and operands.bias.requires_grad
@@ -84,10 +72,13 @@ def _save(ctx: Any, args: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
         ctx.mark_non_differentiable(outputs[2])
 
 
-def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any) -> Gradients:
+def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any) -> tuple[Any, ...]:
+    if dout is None and dlse is None:
+        return ()
     *saved, out, lse, stats = ctx.saved_tensors
     inputs = BackwardInputs(torch.zeros_like(out) if dout is None else dout, dlse, out, lse, stats)
-    return attend_backward(Operands._make(saved), ctx.options, inputs, ctx.bias_grad)
+    backward = higher_order.vjp if is_differentiated() else attend_backward
+    return backward(Operands._make(saved), ctx.options, inputs, ctx.bias_grad)
 
 
 _forward = Operator(
@@ -97,15 +88,13 @@ _forward = Operator(
     _fake_forward,
     save=_save,
     backward=_differentiate,
+    jvp=higher_order.forward_mode,
+    vmap=batching.forward_rule,
+    refused=higher_order.CONSTANTS,
 )
 # `torch.jit.trace` cannot record an operator with an optional result.
 _traceable = composite_operator(
     "attention_traceable", f"{arguments()} -> (Tensor, Tensor)", lambda *args: attend(*unflattened(args)[:2])
 )
-_backward = Operator(
-    "attention_backward",
-    arguments("Tensor dout, Tensor? dlse, Tensor out, Tensor lse, Tensor? stats, bool bias_grad")
-    + " -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)",
-    _run_backward,
-    _fake_backward,
-)
+# Its callers may pass any output and LSE, so unlike `higher_order.vjp` it cannot be differentiated.
+_backward = higher_order.backward_operator("attention_backward")

@@ -140,6 +140,26 @@ class Gradients(NamedTuple):
     sink_logits: Any  # None without sink logits
 
 
+class Tangents(NamedTuple):
+    """A direction in which the operands move. Each has its operand's dtype, and any strides."""
+
+    q: Any
+    k: Any
+    v: Any
+    bias: Any  # or None
+    sink_logits: Any  # or None
+
+
+class DualResult(NamedTuple):
+    """What forward mode returns: a `Result` with its `stats`, and two tangents."""
+
+    out: Any
+    lse: Any
+    stats: Any
+    out_tangent: Any
+    lse_tangent: Any
+
+
 def longest_sequence(operands: Operands, options: Options) -> int:
     """An estimate of its keys. Packed, they are taken to be as many as its queries."""
     keys = operands.key_positions

@@ -13,6 +13,7 @@ ADDED: tuple[str, ...] = ("overfull", "batch_invariant", "mask_of_new_keys")
 
 _OPERANDS = len([name for name in Operands._fields if name not in ADDED])
 _OPTIONS = len([name for name in Options._fields if name not in ADDED])
+OWN_ARGUMENTS = _OPERANDS + _OPTIONS  # the position of the first
 _TYPES = {int: "SymInt", float: "float", bool: "bool", str: "str"}
 _ADDED_OPERANDS = [ADDED.index(name) - len(ADDED) for name in Operands._fields[_OPERANDS:]]
 _ADDED_OPTIONS = [ADDED.index(name) - len(ADDED) for name in Options._fields[_OPTIONS:]]

@@ -10,7 +10,7 @@ from .checks import autocast_inputs
 from .device import Device, device_of, triton_unsupported_reasons, triton_version
 from .launch import KernelCompileError, KernelTooLargeError
 from .matcher import ComparedByIdentity
-from .operator import Operator, composite_operator
+from .operator import Operator, composite_operator, is_differentiated
 from .out import check_out, store_out
 from .overlap import OverlapError
 from .placeholder import buffers_of, call_eagerly, contiguous_copy, plan_for
@@ -44,6 +44,7 @@ __all__ = [
     "fast_path",
     "features_of",
     "gcd",
+    "is_differentiated",
     "maximum",
     "minimum",
     "next_power_of_2",

@@ -1,14 +1,24 @@
 """Operators that PyTorch's tracers can see, and that plain eager calls reach without the dispatcher."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from .batching import Rule, register_batching
 from .placeholder import Placeholder, call_eagerly, new_like
-from .torch_internals import direct_apply, in_forward_mode, is_intercepted, is_plain, redispatch_below_autograd
+from .torch_internals import (
+    apply_at_this_level,
+    direct_apply,
+    in_forward_mode,
+    in_functorch,
+    is_intercepted,
+    is_plain,
+    may_have_tangents,
+    redispatch_below_autograd,
+)
 from .trees import leaves, map_leaves
 
 _LIBRARY = torch.library.Library("foveal", "FRAGMENT")
@@ -24,6 +34,11 @@ class Operator:
         save, backward: As `setup_context` and `backward` are for `torch.autograd.Function`, but `backward` gives a
             list of gradients for a list of tensors, and may leave out those of the last arguments. Without them,
             differentiating the operator raises.
+        jvp: Given the arguments and, nested as those are, their tangents or None, returns the results and their
+            tangents. The operators that it calls are differentiated in their turn. Without it, forward mode raises.
+        vmap: A rule, as batching.py describes.
+        refused: By position, the tensors whose gradients `backward` does not know, and what asking for one raises.
+        refusal: What forward mode raises, if there is no `jvp`.
     """
 
     def __init__(
@@ -35,14 +50,21 @@ class Operator:
         *,
         save: Callable[..., None] = lambda *_: None,
         backward: Callable[..., Any] | None = None,
+        jvp: Callable[[Any, Any], tuple[Any, Any]] | None = None,
+        vmap: Rule | None = None,
+        refused: Mapping[int, str] | None = None,
+        refusal: str = "",
         tags: tuple[torch.Tag, ...] = (),
     ) -> None:
         self.name, self.run = name, run
+        self._jvp, self._refused, self._refusal = jvp, refused or {}, refusal
         self.op, defaults = _define(name, schema, (torch.Tag.pt2_compliant_tag, *tags))
         self._defaults = defaults
         _LIBRARY.impl(name, lambda *args: run(*args, *defaults[len(args) :]), "CompositeExplicitAutograd")
         _LIBRARY.impl(name, self._autograd_kernel, "Autograd", with_keyset=True)
         torch.library.register_fake(self.op, lambda *args: fake(*args, *defaults[len(args) :]), lib=_LIBRARY)
+        if vmap is not None:
+            register_batching(_LIBRARY, self.op, defaults, vmap)
         self._function = _autograd_function(name, save, backward or self._refuse_backward)
         self._apply = direct_apply(self._function)
 
@@ -55,6 +77,8 @@ class Operator:
             return self.op(*args)
         if not _needs_gradients(tensors):
             return self.run(*args)
+        if any(_needs_gradients([args[index]]) for index in self._refused if args[index] is not None):
+            return self.op(*args)
         with torch.no_grad():
             outputs = self.run(*args)
         if not traced:
@@ -66,12 +90,28 @@ class Operator:
         """Every call that comes through the dispatcher passes here, at each level of a functorch transform."""
         args += self._defaults[len(args) :]
         tensors = [leaf for leaf in leaves(args) if isinstance(leaf, Tensor)]
-        if in_forward_mode() and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
-            raise NotImplementedError(f"foveal's {self.name} has no forward-mode derivative")
         needs_gradients = _needs_gradients(tensors)
-        with torch.no_grad():
+        if may_have_tangents() and any(_tangent_of(tensor) is not None for tensor in tensors):
+            return self._with_tangents(args, needs_gradients)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and in_functorch()):  # The outer levels record it too.
             outputs = redispatch_below_autograd(self.op, keys, args)
-        return self._function.apply(*_with_history(args, outputs)) if needs_gradients else outputs
+        return self._recorded(args, outputs) if needs_gradients else outputs
+
+    def _with_tangents(self, args: tuple[Any, ...], needs_gradients: bool) -> Any:
+        """The rule runs outside the autograd function, within which outer levels of forward mode would see nothing."""
+        if self._jvp is None:
+            raise NotImplementedError(self._refusal or f"foveal's {self.name} has no forward-mode derivative")
+        outputs, tangents = self._jvp(map_leaves(_primal_of, args), map_leaves(_tangent_of, args))
+        if needs_gradients:  # The backward pass must find the tangents on what it saved.
+            return self._recorded(args, outputs, tangents)
+        return _dual(outputs, tangents) if isinstance(outputs, Tensor) else tuple(map(_dual, outputs, tangents))
+
+    def _recorded(self, args: tuple[Any, ...], outputs: Any, tangents: Any = None) -> Any:
+        call, *tensors = _with_history(args, outputs, tangents)
+        for position, (index, _) in enumerate(call[-1]):
+            if index in self._refused:
+                tensors[position] = apply_at_this_level(_Refusal, tensors[position], self._refused[index])
+        return apply_at_this_level(self._function, call, *tensors)
 
     def _refuse_backward(self, *_: Any) -> Any:
         raise NotImplementedError(
@@ -79,11 +119,30 @@ class Operator:
         )
 
 
+class _Refusal(torch.autograd.Function):
+    """It stands for a tensor in the graph. Autograd runs it only if a gradient that was asked for lies behind it."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, message: str) -> Tensor:
+        ctx.message = message
+        ctx.set_materialize_grads(False)
+        return tensor.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise NotImplementedError(ctx.message)
+
+
 def composite_operator(name: str, schema: str, function: Callable[..., Any]) -> Any:
     """An operator that calls others, and has their gradients."""
     op, defaults = _define(name, schema, ())
     _LIBRARY.impl(name, lambda *args: function(*args, *defaults[len(args) :]), "CompositeImplicitAutograd")
     return op
+
+
+def is_differentiated() -> bool:
+    """In a backward formula: whether what it computes may be differentiated in its turn."""
+    return torch.is_grad_enabled() or in_forward_mode()
 
 
 def _define(name: str, schema: str, tags: tuple[torch.Tag, ...]) -> tuple[Any, tuple[Any, ...]]:
@@ -97,24 +156,45 @@ def _needs_gradients(tensors: list[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
-def _with_history(args: tuple[Any, ...], outputs: Any) -> tuple[Any, ...]:
-    """The arguments of the autograd function: the call, and then only the tensors that need gradients."""
+def _primal_of(value: Any) -> Any:
+    return value if _tangent_of(value) is None else forward_ad.unpack_dual(value, level=0).primal
+
+
+def _tangent_of(value: Any) -> Tensor | None:
+    """PyTorch lets a tangent have another dtype than its tensor, and kernels do not."""
+    if not (isinstance(value, Tensor) and value.is_floating_point()):
+        return None
+    tangent = forward_ad.unpack_dual(value, level=0).tangent
+    return None if tangent is None else tangent.to(value.dtype)
+
+
+def _dual(output: Any, tangent: Tensor | None) -> Any:
+    return output if tangent is None else forward_ad.make_dual(output, tangent, level=0)
+
+
+def _with_history(args: tuple[Any, ...], outputs: Any, tangents: Any = None) -> tuple[Any, ...]:
+    """The arguments of the autograd function: the call, and then only the tensors that are differentiated."""
     places, tensors = [], []
     for index, arg in enumerate(args):
         for position, item in enumerate(arg) if isinstance(arg, list) else [(None, arg)]:
-            if isinstance(item, Tensor) and item.requires_grad:
+            if isinstance(item, Tensor) and (item.requires_grad or (tangents is not None and item.is_floating_point())):
                 places.append((index, position))
                 tensors.append(item)
-    return (args, outputs, tuple(places)), *tensors
+    return (args, outputs, tangents, tuple(places)), *tensors
 
 
 def _autograd_function(name: str, save: Callable[..., None], backward: Callable[..., Any]) -> Any:
-    """It is applied after the operator has run, and only gives the outputs their history."""
+    """It is applied after the operator has run, and only gives the outputs their history and tangents."""
 
     def forward(ctx: Any, call: tuple[Any, ...], *_: Tensor) -> Any:
-        args, outputs, ctx.places = call
+        args, outputs, tangents, ctx.places = call
+        if tangents is not None:
+            ctx.tangents = tangents
         save(ctx, args, outputs)
         return outputs
+
+    def jvp(ctx: Any, *_: Any) -> Any:
+        return vars(ctx).pop("tangents")
 
     def backward_to_places(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         found = backward(ctx, *grads)
@@ -123,5 +203,5 @@ def _autograd_function(name: str, save: Callable[..., None], backward: Callable[
             for i, position in ctx.places
         ]
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward_to_places)}
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward_to_places), "jvp": staticmethod(jvp)}
     return type("Foveal" + name.title().replace("_", ""), (torch.autograd.Function,), methods)

@@ -6,13 +6,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 _C: Any = torch._C
+_LEGACY_LEVELS = 63
+_traced_forward_mode = False
 
 is_deterministic = _C._get_deterministic_algorithms
 increment_version = _C._increment_version
 has_storage = _C._has_storage
+in_functorch = _C._are_functorch_transforms_active
 matmul_precision = functools.partial(_C._get_fp32_precision_getter, "cuda", "matmul")
 
 
@@ -23,6 +27,18 @@ def tf32_allowed() -> bool:
 def in_forward_mode() -> bool:
     """Whether any tensor may have a tangent."""
     return forward_ad._current_level >= 0
+
+
+def may_have_tangents() -> bool:
+    """As `in_forward_mode`, for kernels that a compiled graph may call.
+
+    Such a graph enters forward mode without telling Python. But Dynamo does tell it while it traces that graph.
+    """
+    global _traced_forward_mode
+    if in_forward_mode():
+        _traced_forward_mode = _traced_forward_mode or torch._guards.TracingContext.try_get() is not None
+        return True
+    return _traced_forward_mode or in_functorch()
 
 
 def is_intercepted() -> bool:
@@ -63,6 +79,30 @@ def cuda_functions() -> CudaFunctions:
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, less its search for functorch's transforms."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def apply_at_this_level(function: type[torch.autograd.Function], *args: Any) -> Any:
+    """For an autograd kernel, which the dispatcher calls once for each level of a functorch transform."""
+    with enable_single_level_autograd_function():
+        return direct_apply(function)(*args)
+
+
+def legacy_batch_level(value: Any) -> int:
+    """The innermost level at which the vmap behind `is_grads_batched` maps over a value, or 0.
+
+    Nothing reports it. But removing a level that a tensor lacks gives an axis of the size that is asked for.
+    """
+    if not (isinstance(value, Tensor) and _C._functorch.is_legacy_batchedtensor(value)):
+        return 0
+    return next((level for level in range(_LEGACY_LEVELS, 0, -1) if len(remove_legacy_batch(value, level))), 0)
+
+
+def remove_legacy_batch(tensor: Tensor, level: int) -> Tensor:
+    return torch._remove_batch_dim(tensor, level, 0, 0)
+
+
+def add_legacy_batch(tensor: Tensor, level: int) -> Tensor:
+    return torch._add_batch_dim(tensor, 0, level)
 
 
 def redispatch_below_autograd(op: Any, keys: Any, args: tuple[Any, ...]) -> Any:

@@ -1,9 +1,22 @@
 """Attention's backends. Each has the passes `forward` and `backward`."""
 
+from dataclasses import replace
+
 from .hopper.support import HOPPER
 from .torch.support import TORCH
 from .triton.support import TRITON
 
 BACKENDS = (HOPPER, TRITON, TORCH)
 
-__all__ = ["BACKENDS", "HOPPER", "TORCH", "TRITON"]
+# These two have the passes `jvp` and `hvp`, for forward mode and second derivatives. `triton` serves `hopper` too.
+_HIGHER_ORDER_FEATURES = frozenset({
+    "bias", "sink_logits", "mask", "alibi_slopes", "dropout_keys",
+    "cu_seqlens_q", "cu_seqlens_k", "q_lengths", "k_lengths", "k_start",
+    "left", "right", "sink_tokens", "chunk", "top_left", "softcap", "dropout_p", "deterministic",
+})  # fmt: skip
+TRITON_HIGHER_ORDER, TORCH_HIGHER_ORDER = (
+    replace(backend, module=f"{__package__}.{backend.name}.higher_order", features=_HIGHER_ORDER_FEATURES)
+    for backend in (TRITON, TORCH)
+)
+
+__all__ = ["BACKENDS", "HOPPER", "TORCH", "TORCH_HIGHER_ORDER", "TRITON", "TRITON_HIGHER_ORDER"]

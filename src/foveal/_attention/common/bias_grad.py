@@ -18,13 +18,23 @@ from .params import view
 from .records import Config, Params, RowStats, View
 from .scores import apply_bias, apply_dropout, apply_softcap, get_scales, recompute_p, softmax_backward
 from .seqlen import SeqlenInfo, get_seqlen_info
+from .tangents import SecondOrder, Side, backward_tangents, load_dual_stats
 
 
 @triton.jit
 def _tile_gradient(
-    inputs: tl.tuple, row_stats: RowStats, pos: Positions, seqlen: SeqlenInfo, params: Params, cfg: tl.constexpr
+    inputs: tl.tuple,
+    row_stats: RowStats,
+    second_order: tl.tuple,
+    pos: Positions,
+    seqlen: SeqlenInfo,
+    params: Params,
+    cfg: tl.constexpr,
 ) -> tl.tensor:
-    """Return the (M, N) gradient of the scores of (M,) queries and (N,) keys. It is zero outside the sequence."""
+    """Return the (M, N) gradient of the scores of (M,) queries and (N,) keys. It is zero outside the sequence.
+
+    If `second_order` is not empty, return the gradient's tangent instead.
+    """
     q, k, v, dout = inputs
     query, key, head = pos
     kv_head = head // params.group
@@ -38,11 +48,20 @@ def _tile_gradient(
     row_max, lse_log2, delta = load_row_stats(row_stats, rows)
     pos_2d = Positions(query[:, None], key[None, :], head)
     scales = get_scales(params, seqlen, kv_head)
-    tanh = apply_softcap(tiles.matmul_nt(queries, keys, cfg), scales, params, cfg)
-    scores = apply_bias(tanh, None, pos_2d, seqlen, scales, params)
-    p = recompute_p(apply_mask(scores, pos_2d, seqlen, params, cfg) - row_max, lse_log2, scales, cfg)
-    p_dropped = apply_dropout(p, (), pos_2d, seqlen, params, cfg)
-    ds = softmax_backward(p, p_dropped, tiles.matmul_nt(douts, values, cfg), delta, params)
+    if len(second_order) > 0:
+        moved, q_rows, k_rows = second_order.tangents, seqlen.q_start + query, seqlen.k_start + key
+        q_tangents = _load(moved.q, seqlen.q_batch, head, q_rows, valid_q, cfg.head_dim_chunks, cfg.dim)
+        k_tangents = _load(moved.k, seqlen.k_batch, kv_head, k_rows, valid_k, cfg.head_dim_chunks, cfg.dim)
+        v_tangents = _load(moved.v, seqlen.k_batch, kv_head, k_rows, valid_k, cfg.v_dim_chunks, cfg.v_dim)
+        sides = Side(queries, q_tangents, douts, douts), Side(keys, k_tangents, values, v_tangents)
+        stats = load_dual_stats(row_stats, second_order, tl.where(valid_q, query, 0)[:, None], head, seqlen, params)
+        ds = backward_tangents(sides[0], sides[1], stats, True, pos_2d, seqlen, scales, params, moved, cfg).ds_tangent
+    else:
+        tanh = apply_softcap(tiles.matmul_nt(queries, keys, cfg), scales, params, cfg)
+        scores = apply_bias(tanh, None, pos_2d, seqlen, scales, params)
+        p = recompute_p(apply_mask(scores, pos_2d, seqlen, params, cfg) - row_max, lse_log2, scales, cfg)
+        p_dropped = apply_dropout(p, (), pos_2d, seqlen, params, cfg)
+        ds = softmax_backward(p, p_dropped, tiles.matmul_nt(douts, values, cfg), delta, params)
     return tl.where(valid_q[:, None] & valid_k[None, :], ds, 0.0)
 
 
@@ -67,7 +86,13 @@ def _broadcast_range(index: tl.tensor, size: int, full: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def bias_grad_kernel(
-    inputs: tl.tuple, row_stats: RowStats, dbias: tl.tensor, shape: tl.tuple, params: Params, cfg: tl.constexpr
+    inputs: tl.tuple,
+    row_stats: RowStats,
+    second_order: tl.tuple,
+    dbias: tl.tensor,
+    shape: tl.tuple,
+    params: Params,
+    cfg: tl.constexpr,
 ) -> None:
     batches, heads, rows, columns = shape
     row_tiles, column_tiles = tl.cdiv(rows, cfg.tile_outer), tl.cdiv(columns, cfg.tile_inner)
@@ -90,7 +115,7 @@ def bias_grad_kernel(
                 key = n * cfg.tile_inner - seqlen.k_start
                 for head in range(first_head, last_head):
                     pos = Positions(query + tl.arange(0, cfg.tile_outer), key + tl.arange(0, cfg.tile_inner), head)
-                    acc += _tile_gradient(inputs, row_stats, pos, seqlen, params, cfg)
+                    acc += _tile_gradient(inputs, row_stats, second_order, pos, seqlen, params, cfg)
     if rows == 1:
         acc = tl.broadcast_to(tl.sum(acc, 0)[None, :], acc.shape)
     if columns == 1:
@@ -101,9 +126,16 @@ def bias_grad_kernel(
 
 
 def plan_bias_grad(
-    plan: Plan, operands: Operands, inputs: BackwardInputs, row_stats: RowStats, params: Params, cfg: Config
+    plan: Plan,
+    operands: Operands,
+    inputs: BackwardInputs,
+    row_stats: RowStats,
+    params: Params,
+    cfg: Config,
+    second_order: SecondOrder | tuple[()] = (),
 ) -> Buffer:
     row_bytes = (sum(cfg.head_dim_chunks) + sum(cfg.v_dim_chunks)) * operands.q.dtype.itemsize
+    row_bytes *= 2 if second_order else 1
     size = 64 if row_bytes <= 512 and operands.q.dtype.itemsize == 2 else 32 if row_bytes <= 1024 else 16
     cfg = replace(cfg, tile_outer=size, tile_inner=size, kv_outer=False)
     batches, heads, rows, columns = operands.bias.shape
@@ -111,5 +143,6 @@ def plan_bias_grad(
     views = tuple(map(view, (operands.q, operands.k, operands.v, inputs.dout)))
     grid = (batches * heads * cdiv(rows, size) * cdiv(columns, size),)
     shape = (batches, heads, rows, Divisible(columns))
-    plan.launch(bias_grad_kernel, grid, views, row_stats, dbias, shape, params, cfg, num_stages=1, unpipelined=True)
+    tensors = (views, row_stats, second_order, dbias)
+    plan.launch(bias_grad_kernel, grid, *tensors, shape, params, cfg, num_stages=1, unpipelined=True)
     return dbias

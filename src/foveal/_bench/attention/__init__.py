@@ -2,7 +2,7 @@
 
 from .cases import BACKWARD_COST, backward_case, both_cases, forward_case, training_case
 from .flash_attention_3 import bare_fa3, fa3, fa3_operators, fa3_output, fa3_paged, fa3_with_cache
-from .peers import Attend, cudnn, efficient, flash, ours, pytorch, usual_implementations
+from .peers import Attend, cudnn, efficient, flash, ours, pytorch, unfused, usual_implementations
 from .shape import DTYPES, TYPICAL, Shape, grid, uneven_lengths
 
 __all__ = [
@@ -28,5 +28,6 @@ __all__ = [
     "pytorch",
     "training_case",
     "uneven_lengths",
+    "unfused",
     "usual_implementations",
 ]

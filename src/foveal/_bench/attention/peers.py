@@ -68,4 +68,5 @@ def _pytorch_on(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, **options:
 
 cudnn = functools.partial(_pytorch_on, SDPBackend.CUDNN_ATTENTION)
 flash = functools.partial(_pytorch_on, SDPBackend.FLASH_ATTENTION)
+unfused = functools.partial(_pytorch_on, SDPBackend.MATH)
 efficient = functools.partial(_pytorch_on, SDPBackend.EFFICIENT_ATTENTION)

@@ -26,7 +26,7 @@ from ...common.tile_scheduler import get_work_tile
 
 
 @triton.jit
-def _rows(
+def sequence_rows(
     tensor: View, head: tl.tensor, start: tl.tensor, seqlen: SeqlenInfo, ROWS: tl.constexpr, KEYS: tl.constexpr
 ) -> tl.tuple:
     """Return (ROWS,) pointers to the rows from `start`, and which of them lie inside the sequence."""
@@ -36,7 +36,7 @@ def _rows(
 
 
 @triton.jit
-def _load_pair(
+def load_pair(
     pair: tl.tuple,
     head: tl.tensor,
     start: tl.tensor,
@@ -46,8 +46,8 @@ def _load_pair(
     cfg: tl.constexpr,
 ) -> tl.tuple:
     """Load tiles of (K, V) if KEYS, or else of (Q, dO): (ROWS, dim) and (ROWS, v_dim)."""
-    first, valid = _rows(pair[0], head, start, seqlen, ROWS, KEYS)
-    second = _rows(pair[1], head, start, seqlen, ROWS, KEYS)[0]
+    first, valid = sequence_rows(pair[0], head, start, seqlen, ROWS, KEYS)
+    second = sequence_rows(pair[1], head, start, seqlen, ROWS, KEYS)[0]
     return (
         tiles.load(first, valid, pair[0].dim, cfg.head_dim_chunks, cfg.dim),
         tiles.load(second, valid, pair[1].dim, cfg.v_dim_chunks, cfg.v_dim),
@@ -75,7 +75,7 @@ def attention_backward(
     scales = get_scales(params, seqlen, kv_head)
     first = work.block * cfg.tile_outer
     outer = first + tl.arange(0, cfg.tile_outer)[:, None]
-    outer_qk, outer_dov = _load_pair(
+    outer_qk, outer_dov = load_pair(
         outer_pair, kv_head if cfg.kv_outer else work.head, first, seqlen, cfg.tile_outer, cfg.kv_outer, cfg
     )
     acc = tiles.zeros(cfg.tile_outer, cfg.head_dim_chunks)
@@ -89,7 +89,7 @@ def attention_backward(
         for step in range(blocks.count):
             start, needs_mask = block_at(blocks, step, block_lists, cfg)
             inner = start + tl.arange(0, cfg.tile_inner)[None, :]
-            inner_qk, inner_dov = _load_pair(
+            inner_qk, inner_dov = load_pair(
                 inner_pair, head if cfg.kv_outer else kv_head, start, seqlen, cfg.tile_inner, not cfg.kv_outer, cfg
             )
             if cfg.kv_outer:
@@ -109,8 +109,8 @@ def attention_backward(
             if dq_or_dk is not None:
                 acc = tiles.matmul_acc(acc, softcap_backward(ds, tanh, params).to(inner_qk[0].dtype), inner_qk, cfg)
     if dq_or_dk is not None:
-        rows, valid = _rows(dq_or_dk, work.head, first, seqlen, cfg.tile_outer, cfg.kv_outer)
+        rows, valid = sequence_rows(dq_or_dk, work.head, first, seqlen, cfg.tile_outer, cfg.kv_outer)
         tiles.store(rows, valid, tiles.scaled(acc, params.score.scale), cfg.head_dim_chunks, cfg.dim)
     if dv is not None:
-        rows, valid = _rows(dv, work.head, first, seqlen, cfg.tile_outer, True)
+        rows, valid = sequence_rows(dv, work.head, first, seqlen, cfg.tile_outer, True)
         tiles.store(rows, valid, tiles.scaled(acc_dv, scales.out), cfg.v_dim_chunks, cfg.v_dim)

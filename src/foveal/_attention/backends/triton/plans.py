@@ -25,7 +25,7 @@ from .tuning import Tiling
 
 def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, tf32: bool) -> Result:
     device, params = plan.device, make_params(operands, options)
-    base = _config(operands, options, device, tf32)
+    base = base_config(operands, options, device, tf32)
     result, row_outputs = allocate_result(plan, operands, keep_stats)
     serves = is_serving(operands, options)
     if serves:
@@ -46,7 +46,7 @@ def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, 
         inputs, results = [view(_readable(tensor, device)) for tensor in operands[:3]], (view(result.out), row_outputs)
         plan.launch(
             attention_forward, division.grid, *inputs, *results, division.partials, params, division.schedule,
-            block_lists, from_table, cfg, pdl, launch_pdl=pdl, **_options(tiling, *operands[:3]),
+            block_lists, from_table, cfg, pdl, launch_pdl=pdl, **launch_options(tiling, *operands[:3]),
         )  # fmt: skip
         if division.partials is not None:
             splits = None if from_table else division.grid[1]
@@ -54,12 +54,12 @@ def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, 
 
     if options.batch_invariant:
         best = tuning.from_table(tuning.BATCH_INVARIANT, operands, base)
-        _launch_fitting(plan, launch, best, tuning.fewer_stages)
+        launch_fitting(plan, launch, best, tuning.fewer_stages)
     else:
         best = (
             serving.tiling_of(operands, options, base) if serves else tuning.from_table(tuning.FORWARD, operands, base)
         )
-        _launch_fitting(plan, launch, best, partial(tuning.smaller, min_inner=32 if operands.q.dtype == FP8 else 16))
+        launch_fitting(plan, launch, best, partial(tuning.smaller, min_inner=32 if operands.q.dtype == FP8 else 16))
     return result
 
 
@@ -67,7 +67,7 @@ def backward(
     plan: Plan, operands: Operands, options: Options, inputs: BackwardInputs, bias_grad: bool, tf32: bool
 ) -> Gradients:
     device, params = plan.device, make_params(operands, options, backward=True)
-    base = _config(operands, options, device, tf32)
+    base = base_config(operands, options, device, tf32)
     row_stats, dsink = plan_bwd_preprocess(plan, operands, inputs, params, base)
     key_tiling = tuning.from_table(tuning.BACKWARD_DKV, operands, base)
     heads_per_block = dkv_heads_per_block(
@@ -87,10 +87,10 @@ def backward(
             sides = (key_side, query_side) if kv_outer else (query_side, key_side)
             plan.launch(
                 attention_backward, (schedule.total,), *sides, row_stats, dq_or_dk and view(dq_or_dk), dv and view(dv),
-                params, schedule, block_lists, cfg, **_options(tiling, *operands[:3], inputs.dout),
+                params, schedule, block_lists, cfg, **launch_options(tiling, *operands[:3], inputs.dout),
             )  # fmt: skip
 
-        _launch_fitting(plan, launch, best, partial(tuning.smaller, min_inner=16))
+        launch_fitting(plan, launch, best, partial(tuning.smaller, min_inner=16))
 
     run_pass(tuning.from_table(tuning.BACKWARD_DQ, operands, base), kv_outer=False, dq_or_dk=dq)
     if base.max_padded_dim * operands.q.dtype.itemsize <= 256:
@@ -102,7 +102,7 @@ def backward(
     return Gradients(dq, dk, dv, dbias, dsink)
 
 
-def _config(operands: Operands, options: Options, device: Device, tf32: bool) -> Config:
+def base_config(operands: Operands, options: Options, device: Device, tf32: bool) -> Config:
     fp32_on_gpu = operands.q.dtype == torch.float32 and not device.interpreted
     precision = ("tf32" if tf32 else tuning.FP32_PRECISION) if fp32_on_gpu else "ieee"
     return make_config(operands, options, device, min_chunk=32, precision=precision)
@@ -113,13 +113,13 @@ def _readable(tensor: Buffer, device: Device) -> Buffer:
     return replace(tensor, dtype=torch.uint8) if tensor.dtype == FP8 and not device.has_fp8 else tensor
 
 
-def _options(tiling: Tiling, *tensors: Buffer) -> dict[str, int]:
+def launch_options(tiling: Tiling, *tensors: Buffer) -> dict[str, int]:
     """Only 16-bit tiles that can be copied asynchronously go straight to the tensor cores."""
     direct = tiling.stages > 1 and all(t.dtype.itemsize == 2 and t.has_aligned_rows for t in tensors)
     return {"num_warps": tiling.warps, "num_stages": tiling.stages, "unpipelined": not direct}
 
 
-def _launch_fitting(
+def launch_fitting(
     plan: Plan, launch: Callable[[Tiling], None], tiling: Tiling, smaller: Callable[[Tiling], Tiling | None]
 ) -> None:
     """Only the compiler knows how much shared memory a kernel takes, so shrink the tiles until it accepts."""

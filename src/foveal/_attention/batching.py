@@ -1,0 +1,148 @@
+"""Attention's operators under `vmap`.
+
+The samples are folded into the batch. Packed sequences have no batch, and sink logits are shared by it, so those calls
+are folded into the heads instead. A call that fits neither runs once for each sample.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._runtime.batching import Batched, fold, one_by_one, sample_shape, samples_of, unfold
+from .problem import Call, Operands, Options
+from .schema import flattened, unflattened
+
+
+class Axes(NamedTuple):
+    """Where a tensor has its batch and its heads. None means that all of them share it."""
+
+    batch: Any
+    heads: Any
+    broadcasts: bool = False  # either axis may have size one
+
+
+BATCH, HEADS = range(2)
+_TOKENS, _ROWS, _STATS, _SCORES = Axes(0, 2), Axes(0, 1), Axes(1, 2), Axes(0, 1, broadcasts=True)
+_SINKS, _LENGTHS, _OFFSETS = Axes(None, 0), Axes(0, None), Axes(None, None)
+
+_DIFFERENTIABLE = (_TOKENS, _TOKENS, _TOKENS, _SCORES, _SINKS)
+_RESULT = (_TOKENS, _ROWS, _STATS)
+_DUAL_RESULT = (*_RESULT, _TOKENS, _ROWS)
+_OPERANDS = {
+    **dict(zip(Operands._fields, _DIFFERENTIABLE, strict=False)),
+    **dict.fromkeys(("mask", "alibi_slopes"), _SCORES),
+    **dict.fromkeys(("q_descale", "k_descale", "v_descale"), _ROWS),
+    **dict.fromkeys(("q_lengths", "k_lengths", "k_start"), _LENGTHS),
+    **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), _OFFSETS),
+}
+# These mean the same in a larger batch, or among more heads.
+_FEATURES = {
+    *_OPERANDS, "dropout_keys", "dropout_p", "left", "right", "sink_tokens", "chunk", "top_left", "softcap",
+    "deterministic",
+}  # fmt: skip
+
+
+def forward_rule(operator: Callable[..., Any], size: int, *args: Any) -> tuple[Any, ...]:
+    """Only here can it be seen whether a backward pass will follow, since a mapped tensor hides `requires_grad`."""
+    operands, options, (keep_stats,) = unflattened(args)
+    trains = torch.is_grad_enabled() and any(
+        samples_of(operand, size).requires_grad for operand in operands[: len(_DIFFERENTIABLE)] if operand is not None
+    )
+    out, lse, stats = _mapped(operator, size, flattened(operands, options, keep_stats or trains), (), _RESULT)
+    return out, lse, stats if keep_stats else None
+
+
+def jvp_rule(operator: Callable[..., Any], size: int, *args: Any) -> tuple[Any, ...]:
+    results = _mapped(operator, size, args, _DIFFERENTIABLE, _DUAL_RESULT)
+    if any(isinstance(operand, Batched) for operand in unflattened(args)[0]):
+        return results
+    return *[result.tensor[0] for result in results[: len(_RESULT)]], *results[len(_RESULT) :]  # as under `jacfwd`
+
+
+def backward_rule(operator: Callable[..., Any], size: int, *args: Any) -> tuple[Any, ...]:
+    return _mapped_gradients(operator, size, args, (_TOKENS, _ROWS, *_RESULT))
+
+
+def hvp_rule(operator: Callable[..., Any], size: int, *args: Any) -> tuple[Any, ...]:
+    return _mapped_gradients(operator, size, args, (*_DIFFERENTIABLE, _TOKENS, _ROWS, *_DUAL_RESULT))
+
+
+def _mapped_gradients(
+    operator: Callable[..., Any], size: int, args: tuple[Any, ...], own_axes: Sequence[Axes]
+) -> tuple[Any, ...]:
+    """Each sample has its own gradient of a bias or a sink, even if they all share the tensor."""
+    operands, options, own = unflattened(args)
+    names = ("bias", "sink_logits") if own[-1] else ("sink_logits",)
+    apart = {name: Batched(samples_of(x, size)) for name in names if (x := getattr(operands, name)) is not None}
+    args = flattened(operands._replace(**apart), options, *own)
+    dq, dk, dv, dbias, dsink = _mapped(operator, size, args, own_axes, _DIFFERENTIABLE)
+    if dbias is not None:
+        dbias = Batched(dbias.tensor.sum_to_size(size, *sample_shape(operands.bias)))
+    return dq, dk, dv, dbias, dsink
+
+
+def _mapped(
+    operator: Callable[..., Any],
+    size: int,
+    args: tuple[Any, ...],
+    own_axes: Sequence[Axes],
+    result_axes: Sequence[Axes],
+) -> tuple[Any, ...]:
+    operands, options, own = unflattened(args)
+    batch, queries, heads, _ = sample_shape(operands.q)
+    operands = operands._replace(dropout_keys=_with_shared_columns(operands.dropout_keys, batch * heads * queries))
+    own_tensors = list(zip(own, own_axes, strict=False))
+    if any(axes.broadcasts and isinstance(value, Batched) for value, axes in own_tensors):
+        operands = operands._replace(bias=Batched(samples_of(operands.bias, size)))  # to keep its tangent's shape
+    into = _where_to_fold(operands, options, own_tensors)
+    if into is None:
+        return one_by_one(operator, size, *flattened(operands, options, *own))
+
+    def folded(value: Any, axes: Axes) -> Any:
+        axis = axes[into]
+        if value is None or axis is None:
+            return value
+        if axes.broadcasts and sample_shape(value)[axis] == 1:
+            if not isinstance(value, Batched):
+                return value
+            shape = list(value.tensor.shape)
+            shape[1 + axis] = (batch, heads)[into]
+            value = Batched(value.tensor.expand(shape))
+        return fold(value, size, axis)
+
+    tensors = {name: folded(getattr(operands, name), axes) for name, axes in _OPERANDS.items()}
+    if operands.dropout_keys is not None:
+        tensors["dropout_keys"] = _folded_dropout(operands.dropout_keys, size, (batch, heads, queries), into)
+    own = (*[folded(*pair) for pair in own_tensors], *own[len(own_axes) :])
+    results = operator(*flattened(operands._replace(**tensors), options, *own))
+    return tuple(
+        None if result is None else unfold(result, size, axes[into])
+        for result, axes in zip(results, result_axes, strict=True)
+    )
+
+
+def _where_to_fold(operands: Operands, options: Options, own: list[tuple[Any, Axes]]) -> int | None:
+    if not Call(operands, options).features <= _FEATURES:
+        return None
+    tensors = [*[(getattr(operands, name), axes) for name, axes in _OPERANDS.items()], *own]
+    for into in (BATCH, HEADS) if operands.cu_seqlens_q is None else (HEADS,):
+        if all(axes[into] is not None for value, axes in tensors if isinstance(value, Batched)):
+            return into
+    return None
+
+
+def _with_shared_columns(keys: Any, rows: int) -> Any:
+    """A batch shares the dropout keys of its columns, so every pass gives all the samples those of the first."""
+    if not isinstance(keys, Batched):
+        return keys
+    words = keys.tensor
+    return Batched(torch.cat([words[..., :rows], words[:1, :, rows:].expand(len(words), -1, -1)], 2))
+
+
+def _folded_dropout(keys: Tensor | Batched, size: int, lse_shape: tuple[int, ...], into: int) -> Tensor:
+    words, rows = samples_of(keys, size), math.prod(lse_shape)
+    of_rows = fold(Batched(words[..., :rows].unflatten(2, lse_shape)), size, 1 + into)
+    return torch.cat([of_rows.flatten(1), words[0, :, rows:]], 1)

@@ -1,0 +1,144 @@
+"""Tangents of the scores and of their gradients, for forward mode and second derivatives. A prime marks a tangent.
+
+With X = scale Q K^T before the softcap, l for the LSE, and D = rowsum(dO * O) - dl:
+
+    X' = scale (Q' K^T + Q K'^T)        S' = slope X' + bias'        P' = P (S' - l')
+    dS = P (dP - D)                     dS' = dS (S' - l') + P (dO V'^T - rowsum(dO * O'))
+    dX = slope dS                       dX' = slope dS' + slope' dS
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from . import tiles
+from .bwd_preprocess import load_row_stats, row_stats_offset, zero_past_end
+from .epilogue import row_index
+from .mask import Positions, apply_mask, load_score_tensor
+from .records import Params, RowStats, View
+from .scores import Scales, apply_bias, apply_dropout, apply_softcap, recompute_p, softcap_backward, softmax_backward
+from .seqlen import SeqlenInfo
+
+
+class TangentParams(NamedTuple):
+    q: View
+    k: View
+    v: View
+    bias: Any  # a ScoreTensor, or None
+    sink_logits: Any  # a Vector, or None
+
+
+class SecondOrder(NamedTuple):
+    """What a second derivative needs beyond the backward pass's arguments."""
+
+    tangents: TangentParams
+    row_stats: RowStats  # made from O' in place of O, so that its delta is D'
+    lse_tangent: Any  # contiguous
+
+
+class DualStats(NamedTuple):
+    """The statistics of some queries. Each field broadcasts to (M, N)."""
+
+    row_max: tl.tensor
+    lse_log2: tl.tensor
+    delta: tl.tensor
+    lse_tangent: tl.tensor
+    delta_tangent: tl.tensor
+
+
+class Side(NamedTuple):
+    """Tiles of (Q, Q', dO, dO) or of (K, K', V, V')."""
+
+    qk: tl.tuple
+    qk_tangent: tl.tuple
+    dov: tl.tuple
+    dov_tangent: tl.tuple
+
+
+class BackwardTangents(NamedTuple):
+    """Each field is (M, N)."""
+
+    p_tangent: tl.tensor  # after dropout, but not rescaled
+    ds_tangent: tl.tensor
+    dx: tl.tensor
+    dx_tangent: tl.tensor
+
+
+@triton.jit
+def product_tangent(
+    a: tl.tuple, a_tangent: tl.tuple, b: tl.tuple, b_tangent: tl.tuple, params: Params, cfg: tl.constexpr
+) -> tl.tensor:
+    """Return X' as (M, N), from tiles of (M, dim) and (N, dim). Joining the tiles puts both products in one sum."""
+    return tiles.matmul_nt(a_tangent + a, b + b_tangent, cfg) * params.score.scale
+
+
+@triton.jit
+def score_tangent(
+    x_tangent: tl.tensor,
+    tanh: tl.tensor,
+    p: tl.tensor,
+    pos: Positions,
+    seqlen: SeqlenInfo,
+    params: Params,
+    tangents: TangentParams,
+) -> tl.tensor:
+    """Return S' from X'. `tanh` is the result of `apply_softcap`."""
+    s_tangent = softcap_backward(x_tangent, tanh, params)
+    if tangents.bias is not None:
+        s_tangent += load_score_tensor(tangents.bias, pos, seqlen, params.seqlens).to(tl.float32)
+    if tangents.bias is not None or params.mask is not None:  # What is hidden may hold anything.
+        s_tangent = tl.where(p == 0, 0.0, s_tangent)
+    return s_tangent
+
+
+@triton.jit
+def load_dual_stats(
+    row_stats: RowStats,
+    second_order: SecondOrder,
+    query: tl.tensor,
+    head: tl.tensor,
+    seqlen: SeqlenInfo,
+    params: Params,
+) -> DualStats:
+    offset = row_stats_offset(row_stats, head, seqlen, params) + query
+    row_max, lse_log2, delta = load_row_stats(row_stats, offset)
+    lse_tangent = tl.load(
+        second_order.lse_tangent + row_index(query, head, seqlen, params), query < seqlen.q_length, 0.0
+    )
+    return DualStats(row_max, lse_log2, delta, lse_tangent, load_row_stats(second_order.row_stats, offset)[2])
+
+
+@triton.jit
+def backward_tangents(
+    outer: Side,
+    inner: Side,
+    stats: DualStats,
+    needs_mask: tl.tensor,
+    pos: Positions,
+    seqlen: SeqlenInfo,
+    scales: Scales,
+    params: Params,
+    tangents: TangentParams,
+    cfg: tl.constexpr,
+) -> BackwardTangents:
+    """Differentiate the backward pass on one tile of scores, in five matrix products."""
+    tanh = apply_softcap(tiles.matmul_nt(outer.qk, inner.qk, cfg), scales, params, cfg)
+    scores = apply_bias(tanh, None, pos, seqlen, scales, params)
+    if needs_mask:
+        scores = apply_mask(scores, pos, seqlen, params, cfg)
+    p = zero_past_end(recompute_p(scores - stats.row_max, stats.lse_log2, scales, cfg), pos.query, seqlen, params)
+    p_dropped = apply_dropout(p, (), pos, seqlen, params, cfg)
+    ds = softmax_backward(p, p_dropped, tiles.matmul_nt(outer.dov, inner.dov, cfg), stats.delta, params)
+    ds = zero_past_end(ds, pos.query, seqlen, params)
+
+    x_tangent = product_tangent(outer.qk, outer.qk_tangent, inner.qk, inner.qk_tangent, params, cfg)
+    log_p_tangent = score_tangent(x_tangent, tanh, p, pos, seqlen, params, tangents) - stats.lse_tangent
+    dp_tangent = tiles.matmul_nt(outer.dov_tangent, inner.dov_tangent, cfg)
+    ds_tangent = ds * log_p_tangent + softmax_backward(p, p_dropped, dp_tangent, stats.delta_tangent, params)
+    ds_tangent = zero_past_end(ds_tangent, pos.query, seqlen, params)
+
+    dx, dx_tangent = softcap_backward(ds, tanh, params), softcap_backward(ds_tangent, tanh, params)
+    if params.score.softcap is not None:
+        dx_tangent -= dx * tanh * x_tangent * (2 / params.score.softcap)
+    return BackwardTangents(p_dropped * log_p_tangent, ds_tangent, dx, dx_tangent)

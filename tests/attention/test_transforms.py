@@ -1,0 +1,240 @@
+"""Attention under forward mode, double backward and `torch.func`, in fp64 against the reference."""
+
+import functools
+
+import pytest
+import torch
+from torch.autograd import forward_ad, functional, gradcheck, gradgradcheck
+from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import foveal
+from foveal.testing import offsets_of, reference_attention
+
+from .derivatives import as_function
+from .targets import CPU, FULL, HOPPER, INTERPRETER, on
+
+OPTIONS = {"causal": True, "softcap": 2.0, "return_lse": True}
+
+
+def draw(*shape):
+    return torch.randn(shape, dtype=torch.float64) + 0.3
+
+
+def inputs_of(*samples):
+    """Q, K, V, a bias and sink logits."""
+    return tuple(draw(*samples, *shape) for shape in ((2, 3, 2, 2), (2, 4, 1, 2), (2, 4, 1, 3), (2, 1, 4), (2,)))
+
+
+def ours(q, k, v, bias, sinks, attention=foveal.attention):
+    return attention(q, k, v, bias=bias, sink_logits=sinks, **OPTIONS)
+
+
+reference = functools.partial(ours, attention=reference_attention)
+
+
+def loss_of(function):
+    def loss(*inputs):
+        out, lse = function(*inputs)
+        return out.sin().sum() + lse.square().sum()
+
+    return loss
+
+
+def leaves_of(inputs):
+    return [tensor.clone().requires_grad_() for tensor in inputs]
+
+
+EVERY = tuple(range(5))
+
+
+def dual_numbers(f, x, t):
+    """One call gives the tangents, the gradients, and the gradients' tangents."""
+    leaves = leaves_of(x)
+    with forward_ad.dual_level():
+        loss = loss_of(f)(*map(forward_ad.make_dual, leaves, t))
+        return [tuple(forward_ad.unpack_dual(y)) for y in (loss, *torch.autograd.grad(loss, leaves))]
+
+
+def mean_flow(f, x, t):
+    leaves = leaves_of(x)
+    (out, _), (tangent, _) = jvp(f, tuple(leaves), t)
+    return torch.autograd.grad((out - tangent.detach()).square().sum(), leaves)
+
+
+def checkpointed_penalty(f, x, t):
+    leaves = leaves_of(x)
+    gradients = torch.autograd.grad(checkpoint(loss_of(f), *leaves, use_reentrant=False), leaves, create_graph=True)
+    return torch.autograd.grad(sum(gradient.square().sum() for gradient in gradients), leaves)
+
+
+TRANSFORMS = {
+    "jvp": jvp,
+    "jvp of V alone": lambda f, x, t: jvp(lambda v: f(*x[:2], v, *x[3:]), x[2:3], t[2:3]),
+    "jvp of the bias alone": lambda f, x, t: jvp(lambda bias: f(*x[:3], bias, x[4]), x[3:4], t[3:4]),
+    "dual numbers": dual_numbers,
+    "mean flow": mean_flow,
+    "checkpointed penalty": checkpointed_penalty,
+    "grad": lambda f, x, t: grad(loss_of(f), EVERY)(*x),
+    "vjp": lambda f, x, t: torch.func.vjp(loss_of(f), *x)[1](t[4][0]),
+    "jacrev": lambda f, x, t: jacrev(f, EVERY)(*x),
+    "jacfwd": lambda f, x, t: jacfwd(f, EVERY)(*x),
+    "forward over reverse": lambda f, x, t: hessian(loss_of(f), EVERY)(*x),
+    "reverse over reverse": lambda f, x, t: jacrev(grad(loss_of(f), EVERY), EVERY)(*x),
+    "reverse over forward": lambda f, x, t: jacrev(jacfwd(loss_of(f), (0, 3)), EVERY)(*x),
+    "an outer level's own tensor": lambda f, x, t: grad(lambda k: grad(loss_of(f))(x[0], k, *x[2:]).sum())(x[1]),
+    "functional.hvp": lambda f, x, t: functional.hvp(loss_of(f), x, t),
+    "functional.jvp": lambda f, x, t: functional.jvp(f, x, t),
+    "batched gradients": lambda f, x, t: functional.hessian(loss_of(f), x, vectorize=True),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_a_transform_agrees_with_the_reference(name):
+    x, t = inputs_of(), inputs_of()
+    assert_close(TRANSFORMS[name](ours, x, t), TRANSFORMS[name](reference, x, t))
+
+
+def test_dual_numbers_have_gradients():
+    x, t = leaves_of(inputs_of()), leaves_of(inputs_of())
+    with forward_ad.dual_level():
+        found = sum(forward_ad.unpack_dual(loss_of(ours)(*map(forward_ad.make_dual, x, t))))
+    expected = sum(jvp(loss_of(reference), tuple(x), tuple(t)))
+    assert_close(torch.autograd.grad(found, x + t), torch.autograd.grad(expected, x + t))
+
+
+def test_gradcheck():
+    def with_dropout(q, k, v, bias, sinks):
+        torch.manual_seed(1)
+        return foveal.attention(q, k, v, bias=bias, sink_logits=sinks, dropout_p=0.3, **OPTIONS)
+
+    x = leaves_of(inputs_of())
+    batched = {"check_batched_grad": True, "fast_mode": True}
+    assert gradcheck(ours, x, check_forward_ad=True, check_batched_forward_grad=True, **batched)
+    assert gradcheck(with_dropout, x, check_forward_ad=True, **batched)
+    assert gradgradcheck(with_dropout, x, check_fwd_over_rev=True, **batched)
+
+
+def test_what_is_not_implemented_raises():
+    q, *others = inputs_of()
+
+    def loss(q):
+        return loss_of(ours)(q, *others)
+
+    def summed(function):
+        return lambda q: function(q).square().sum()
+
+    for third in (grad(summed(grad(summed(grad(loss))))), jacfwd(hessian(loss)), jacrev(hessian(loss))):
+        with pytest.raises(NotImplementedError, match=r"third derivative|of a forward-mode"):
+            third(q)
+    with pytest.raises(NotImplementedError, match="of a forward-mode derivative"):
+        jacfwd(jacfwd(loss))(q)
+    with pytest.raises(NotImplementedError, match="alibi_slopes"):
+        jvp(lambda slopes: foveal.attention(q, q, q, alibi_slopes=slopes), (draw(2),), (draw(2),))
+    with pytest.raises(NotImplementedError, match="alibi_slopes"):
+        grad(lambda x: vmap(lambda slopes: foveal.attention(q, q, q, alibi_slopes=slopes))(x).sum())(draw(3, 2))
+    with pytest.raises(NotImplementedError, match="batch_invariant"):
+        jvp(lambda q: foveal.attention(q, q, q, batch_invariant=True), (q,), (q,))
+
+
+class Calls(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.count += operator.namespace == "foveal"
+        return operator(*args, **(kwargs or {}))
+
+
+def integers(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+# Each gives the shape of Q, the options that the three samples share, and those that they do not.
+MAPPED = {
+    "plain": lambda: ((2, 4, 2, 2), {"causal": True}, {}),
+    "shared bias": lambda: ((2, 4, 2, 2), {"bias": draw(2, 1, 4), "alibi_slopes": draw(2, 2)}, {}),
+    "own masks": lambda: ((2, 4, 2, 2), {"bias": draw(2, 1, 4, 4)}, {"mask": draw(3, 4, 4) > 0}),
+    "own lengths": lambda: ((2, 4, 2, 2), {}, {"lengths": integers([4, 1], [0, 2], [3, 3]), "bias": draw(3, 4)}),
+    "shared sinks": lambda: ((2, 4, 2, 2), {"sink_logits": draw(2), "lengths": integers(3, 2)}, {}),
+    "packed": lambda: ((5, 2, 2), {"sequences": foveal.Packed(offsets_of([2, 3]))}, {"alibi_slopes": draw(3, 2)}),
+    "unfoldable": lambda: ((2, 4, 2, 2), {}, {"sink_logits": draw(3, 2), "lengths": integers([4, 1], [0, 2], [3, 3])}),
+}
+
+
+@pytest.mark.parametrize("name", MAPPED)
+def test_vmap_folds_the_samples(name):
+    shape, shared, own = MAPPED[name]()
+    q, k, v = draw(3, *shape), draw(*shape[:-2], 1, 2), draw(3, *shape[:-2], 1, 3)
+
+    def derivatives(q, v, own):
+        options = shared | own
+        if "lengths" in options:
+            options["sequences"] = foveal.Padded(k_lengths=options.pop("lengths"))
+        function, inputs = as_function(foveal.attention, q, k, v, **options)
+        loss, inputs = lambda *inputs: function(*inputs)[0].sin().sum(), tuple(inputs.values())
+        return function(*inputs), jvp(grad(loss, EVERY[: len(inputs)]), inputs, tuple(x.cos() for x in inputs))
+
+    with Calls() as together:
+        mapped = vmap(derivatives)(q, v, own)
+    for index in range(3):
+        with Calls() as alone:
+            expected = derivatives(q[index], v[index], {key: value[index] for key, value in own.items()})
+        assert_close(torch.utils._pytree.tree_map(lambda x, index=index: x[index], mapped), expected)
+    assert together.count == alone.count * (3 if name == "unfoldable" else 1)
+
+
+@pytest.mark.parametrize("randomness", ["same", "different"])
+@pytest.mark.parametrize("sinks", [None, torch.zeros(2)], ids=["batch", "heads"])
+def test_dropout_under_vmap_drops_the_same_entries_in_both_passes(randomness, sinks):
+    q, k, v = draw(3, 2, 8, 2, 2)
+
+    def total(v):
+        return foveal.attention(q, k, v, dropout_p=0.5, sink_logits=sinks).sum()
+
+    dv, totals = vmap(torch.func.grad_and_value(total), randomness=randomness)(v.expand(3, *v.shape))
+    assert_close((dv * v).flatten(1).sum(1), totals)  # It is linear in V.
+    assert len(totals.round(decimals=9).unique()) == (1 if randomness == "same" else 3)
+
+
+def test_the_backward_pass_may_lie_outside_vmap():
+    x = leaves_of(inputs_of(3))
+    expected = sum(loss_of(reference)(*sample) for sample in zip(*x, strict=True))
+    assert_close(torch.autograd.grad(vmap(loss_of(ours))(*x).sum(), x), torch.autograd.grad(expected, x))
+
+
+@on(HOPPER, *[INTERPRETER] * FULL)
+def test_transforms_reach_the_kernels(target):
+    """These are the kernels of `test_long_rows_with_a_mean`."""
+    q, k, v = (torch.stack(pair) for pair in zip(*(target.qkv(1, 16, 16, 2, 64) for _ in range(2)), strict=True))
+
+    def penalty(attention, q, k, v):
+        def gradient_norm(q, k, v):
+            return grad(lambda q: attention(q, k, v).float().sin().sum())(q).float().square().sum()
+
+        return vmap(grad(gradient_norm, (0, 1, 2)))(q, k, v)
+
+    exact = penalty(functools.partial(foveal.attention, backend="torch"), q.double(), k.double(), v.double())
+    for found, expected in zip(penalty(target.attention, q, k, v), exact, strict=True):
+        assert (found - expected).norm() < 4 * torch.finfo(q.dtype).eps * expected.norm()
+
+
+@pytest.mark.xdist_group("compiler")
+@on(CPU)
+@pytest.mark.parametrize("name", ["dual numbers", "jvp", "per-sample gradients", "hvp"])
+def test_a_transform_compiles(target, name):
+    x, t = inputs_of(), inputs_of()
+
+    def with_duals(q, *others):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(ours(forward_ad.make_dual(q, t[0]), *others)[0]).tangent
+
+    run = {
+        "dual numbers": with_duals,
+        "jvp": lambda *x: jvp(ours, x, t),
+        "per-sample gradients": lambda *x: vmap(grad(loss_of(ours), EVERY))(*[torch.stack([y, -y]) for y in x]),
+        "hvp": lambda *x: jvp(grad(loss_of(ours), EVERY), x, t),
+    }[name]
+    assert_close(torch.compile(run, fullgraph=True, backend="aot_eager")(*x), run(*x))
+    torch.compiler.reset()

@@ -1,0 +1,32 @@
+"""The kernels of attention's forward mode and second derivatives."""
+
+import os
+
+import torch
+
+import foveal
+
+from .attention import every_feature, higher_order_plans_of, integers
+from .cards import CARDS, meta, registers_and_spills
+
+SPILLS = {"jvp": 64, "hvp": 512}  # bytes
+
+
+def plans():
+    q = meta(2, 1024, 4, 128)
+    for name, plan in higher_order_plans_of(CARDS[90], q, q, q, causal=True):
+        yield f"causal, {name}, sm_90", plan
+        assert max(registers_and_spills(binary)[1] for binary in plan.compile()) <= SPILLS[name]
+    if os.environ.get("FOVEAL_TEST_FULL") != "1":
+        return
+    tokens, wide, exact = meta(512, 4, 32), meta(1, 256, 2, 256), meta(1, 256, 2, 64, dtype=torch.float32)
+    everything = {"sequences": foveal.Packed(integers(4)), **every_feature(4, 512)}
+    for label, capability, x, options in (
+        ("every feature", 80, tokens, everything),
+        ("dim 256", 86, wide, {}),
+        ("fp32", 86, exact, {}),
+        ("causal", 100, q, {"causal": True}),
+        ("causal", 120, q, {"causal": True}),
+    ):
+        for name, plan in higher_order_plans_of(CARDS[capability], x, x, x, **options):
+            yield f"{label}, {name}, sm_{capability}", plan
