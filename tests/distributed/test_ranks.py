@@ -1,19 +1,21 @@
 """Start the ranks that run the checks."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
 
 from foveal.distributed import Ring, ring_attention, ulysses_attention
 
-from . import checks_groups, checks_ring, checks_ulysses
+from . import checks_dtensor, checks_groups, checks_ring, checks_ulysses
 from .ranks import check, needs_gloo, spawn, torchrun
 
 pytestmark = needs_gloo
 
 
 def test_on_four_ranks_and_their_subgroups(tmp_path):
-    spawn(4, [*checks_ring.CHECKS, *checks_ulysses.CHECKS, *checks_groups.CHECKS], tmp_path)
+    spawn(4, [*checks_ring.CHECKS, *checks_ulysses.CHECKS, *checks_groups.CHECKS, *checks_dtensor.CHECKS], tmp_path)
 
 
 def on_one_gpu():
@@ -55,3 +57,13 @@ def test_the_ring_example():
     assert "250 tokens on 2 ranks" in printed
     errors = [float(line.split()[-1]) for line in printed.splitlines() if "relative error" in line]
     assert len(errors) == 4 and max(errors) < 1e-5
+
+
+@pytest.mark.parametrize("attention", ["ring", "ulysses"] if os.environ.get("FOVEAL_TEST_FULL") == "1" else ["ring"])
+def test_llama_under_fsdp_follows_one_process(attention):
+    pytest.importorskip("transformers")
+    printed = torchrun("llama_fsdp.py", "--attention", attention, "--length", "301", "--steps", "8")
+    losses = [tuple(map(float, line.split()[1:])) for line in printed.splitlines() if line.split()[0].isdigit()]
+    sharded, alone = zip(*losses, strict=True)
+    assert len(sharded) == 8 and sharded[-1] < sharded[0] - 1
+    assert sharded == pytest.approx(alone, abs=2e-5)

@@ -50,10 +50,23 @@ def with_fresh_dropout(operands: Operands, options: Options) -> Operands:
     return operands._replace(dropout_keys=keys)
 
 
+def split_keys(keys: torch.Tensor, lse_shape: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Those of the rows, `(2, batch, heads, queries)`, and those of the columns, `(2, keys)`.
+
+    A call on some rows and columns, given their keys, drops what the call on all of them would.
+    """
+    rows = math.prod(lse_shape)
+    return keys[:, :rows].unflatten(1, lse_shape), keys[:, rows:]
+
+
+def joined_keys(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    return torch.cat([rows.flatten(1), columns], 1)
+
+
 def kept_entries(operands: Operands, options: Options, batch: slice, queries: slice, keys: slice) -> torch.Tensor:
     """`(batch, heads, queries, keys)`, True where dropout keeps a probability."""
-    words, rows = operands.dropout_keys, math.prod(operands.lse_shape)
-    row, column = words[:, :rows].unflatten(1, operands.lse_shape)[:, batch, :, queries, None], words[:, rows:][:, keys]
+    rows, columns = split_keys(operands.dropout_keys, operands.lse_shape)
+    row, column = rows[:, batch, :, queries, None], columns[:, keys]
     return (row[0] * column[0]).add_(row[1] * column[1]) >= keep_threshold(options.dropout_p)
 
 

@@ -6,7 +6,8 @@ A call is `normalise`, then `forward` or `backward`. Results of packed queries k
 from .._runtime.checks import FLOATS, INTEGERS, check_tensor, checked_count
 from .cache.api import append, attend_appended
 from .checks import Seqlens
-from .dropout import kept_entries, with_fresh_dropout
+from .dropout import joined_keys, kept_entries, split_keys, with_fresh_dropout
+from .heads import repeated_heads
 from .op import attend as forward
 from .op import attend_backward as backward
 from .op import attend_into as forward_into
@@ -29,7 +30,10 @@ __all__ = [
     "checked_count",
     "forward",
     "forward_into",
+    "joined_keys",
     "kept_entries",
     "normalise",
+    "repeated_heads",
+    "split_keys",
     "with_fresh_dropout",
 ]

@@ -14,6 +14,10 @@ from .schema import arguments, flattened, unflattened
 
 def attend(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
     """The output and the LSE, both differentiable."""
+    if hasattr(operands.q, "device_mesh") or hasattr(operands.k, "device_mesh"):
+        from .dtensor import attend_sharded  # PyTorch's module is slow to import.
+
+        return attend_sharded(attend, operands, options)
     if torch.jit.is_tracing():
         return _traceable(*flattened(operands, options))
     training = False

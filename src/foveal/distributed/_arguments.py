@@ -71,6 +71,8 @@ def normalised(
     for name, tensor in ("q", q), ("k", k), ("v", v):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+        if hasattr(tensor, "device_mesh"):
+            raise TypeError(f"{function} takes this rank's shards, but {name} is a DTensor: pass {name}.to_local()")
     packed = cu_seqlens is not None and q.ndim == 3
     for name, tensor in ("q", q), ("k", k), ("v", v):
         if tensor.ndim != (3 if packed else 4):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import Unpack
 
-from .._attention.internal import FLOATS, BackwardInputs
+from .._attention.internal import FLOATS, BackwardInputs, joined_keys, split_keys
 from .._runtime import Operator
 from . import _passes
 from ._arguments import (
@@ -23,7 +23,6 @@ from ._arguments import (
     spelled_out,
 )
 from ._calls import Schedule
-from ._dropout import joined_keys, split_keys
 from ._layout import Layout
 from ._ring import Ring
 

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._attention.internal import UNBOUNDED, Operands, Options, Seqlens
+from .._attention.internal import UNBOUNDED, Operands, Options, Seqlens, joined_keys, split_keys
 from ._arguments import Settings, options_of
-from ._dropout import joined_keys, split_keys
 from ._layout import Layout
 from ._steps import Block, Rules, Span, Step, in_shard, pieces_of, smaller, steps_of
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from .._attention import internal
-from .._attention.internal import Operands
+from .._attention.internal import Operands, joined_keys, repeated_heads, split_keys
 from .._runtime import Operator
 from ._arguments import (
     SETTINGS_SCHEMA,
@@ -21,7 +21,6 @@ from ._arguments import (
     settings_of,
     spelled_out,
 )
-from ._dropout import joined_keys, split_keys
 from ._layout import Layout
 from ._ring import Ring
 from ._transfer import all_to_all
@@ -76,14 +75,6 @@ def ulysses_attention(
         return out if q.ndim == 4 else out[0]
     lse = lse[..., 0].mT.contiguous()
     return (out, lse) if q.ndim == 4 else (out[0], lse[0])
-
-
-def repeated_heads(tensor: Tensor, axis: int, copies: int) -> Tensor:
-    """As `repeat_interleave`, but for fp8 too, and with no copy where there is nothing to repeat."""
-    if copies == 1:
-        return tensor
-    shape = (*tensor.shape[: axis + 1], copies, *tensor.shape[axis + 1 :])
-    return tensor.unsqueeze(axis + 1).expand(shape).flatten(axis, axis + 1)
 
 
 def _for_own_heads(whole: Operands, rank: int, ranks: int, copies: int) -> Operands:
