@@ -25,4 +25,4 @@ def cases(device: torch.device) -> Iterator[Case]:
 
 
 def _invariant(inputs: Inputs) -> Call:
-    return partial(ours(inputs), batch_invariant=True)
+    return partial(ours(inputs), batch_invariant=True)  # type: ignore[call-arg]

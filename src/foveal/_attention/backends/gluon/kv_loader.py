@@ -51,9 +51,9 @@ def kv_pipeline(
     cfg: gl.constexpr,
 ) -> Pipeline:
     if cfg.gathers_kv:
-        return gather_pipeline(source.base.dtype.element_ty, cfg.tile_inner, CHUNKS, STAGES, CONSUMERS)
+        return gather_pipeline(source.base.dtype.element_ty, cfg.tile_inner, CHUNKS, STAGES, CONSUMERS)  # type: ignore[union-attr]
     else:
-        return tma_pipeline(source.maps, STAGES, CONSUMERS)
+        return tma_pipeline(source.maps, STAGES, CONSUMERS)  # type: ignore[union-attr]
 
 
 @gluon.jit

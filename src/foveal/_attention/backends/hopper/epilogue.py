@@ -77,7 +77,7 @@ def store_packed(
             store_chunk(slots, real, out[i], FIRST + i * out[0].shape[1], cfg.v_dim)
     else:
         for i in gl.static_range(len(out)):
-            chunk = out[i].to(epilogue.out.base.dtype.element_ty)
+            chunk = out[i].to(epilogue.out.base.dtype.element_ty)  # type: ignore[union-attr]
             chunk = vectorised(zeroed(chunk, mma.per_row(row_scale == 0, chunk)))
             queries, heads = queries_and_heads(tile.work, mma.layout_of(chunk.type), WG, cfg)
             rows = tiles.row_pointers(epilogue.out, seqlen.q_batch, heads, seqlen.q_start, queries)

@@ -152,7 +152,7 @@ def hopper_latent_forward(
     cfg: gl.constexpr,
 ) -> None:
     k_pipeline = kv_pipeline(sources.k, cfg.head_dim_chunks, cfg.stages[1], cfg.warpgroups, cfg)
-    pipes = ForwardPipelines(q_pipeline(sources.q, cfg), k_pipeline, (), ())
+    pipes = ForwardPipelines(q_pipeline(sources.q, cfg), k_pipeline, (), ())  # type: ignore[arg-type]
     p_pipeline, work_pipeline = _p_pipeline(k_pipeline.buffers[0].dtype, cfg), make_work_pipeline(cfg.warpgroups, True)
     epilogue = ForwardEpilogue(out, (), row_outputs, partials)
     fence_async_shared()

@@ -139,7 +139,7 @@ def _fit_forward(cfg: HopperConfig, sources: ForwardLoads, device: Device) -> Ho
     q, k, v, bias = range(4)
     return tuning.fit_stages(
         cfg,
-        stage_bytes=[stage_bytes(sources.q) * cfg.warpgroups, *map(stage_bytes, sources[1:])],
+        stage_bytes=[stage_bytes(sources.q) * cfg.warpgroups, *map(stage_bytes, sources[1:])],  # type: ignore[arg-type]
         min_stages=(1, 2, 2, 1),
         extra_stage_order=[bias, q, k, v, bias, k, v],
         smem_out_bytes=smem_out_bytes(cfg.v_dim_chunks),

@@ -31,9 +31,9 @@ def q_pipeline(q: TmaTensor | View, cfg: gl.constexpr) -> Pipeline:
     """Allocate a pipeline whose stage holds 64 rows, and has one consumer."""
     STAGES: gl.constexpr = cfg.stages[0] * cfg.tile_outer // ROWS
     if cfg.serving:
-        return gather_pipeline(q.base.dtype.element_ty, ROWS, cfg.head_dim_chunks, STAGES, 1)
+        return gather_pipeline(q.base.dtype.element_ty, ROWS, cfg.head_dim_chunks, STAGES, 1)  # type: ignore[union-attr]
     else:
-        return tma_pipeline(q.maps, STAGES, 1)
+        return tma_pipeline(q.maps, STAGES, 1)  # type: ignore[union-attr]
 
 
 @gluon.jit

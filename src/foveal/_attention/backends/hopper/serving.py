@@ -35,7 +35,7 @@ def plan_serving(
     sources = ForwardLoads(
         q=view(operands.q),
         k=kv_source(operands.k, cfg.tile_inner, cfg.head_dim_chunks, cfg.gathers_kv),
-        v=() if cfg.latent else kv_source(operands.v, cfg.tile_inner, cfg.v_dim_chunks, cfg.gathers_kv),
+        v=() if cfg.latent else kv_source(operands.v, cfg.tile_inner, cfg.v_dim_chunks, cfg.gathers_kv),  # type: ignore[arg-type]
         bias=(),
     )
     counter = table.base[COUNTER.value].unaligned()
