@@ -11,6 +11,7 @@ import foveal
 from foveal._attention import dispatch
 from foveal._attention.options import normalise
 from foveal._runtime import KernelCompileError
+from foveal.testing import assert_attention_accurate
 
 from .targets import CPU, HOPPER, KERNELS, TRITON, on, with_gradients
 
@@ -64,6 +65,15 @@ def test_explain_checks_its_arguments():
 )
 def test_the_fastest_backend_that_can_is_chosen(target, queries, dim, dtype, backend):
     assert foveal.explain(*target.qkv(2, queries, 512, 4, dim, dtype=dtype)).backend == backend
+
+
+@on(HOPPER)
+def test_dense_decoding_takes_a_work_table_only_where_a_wave_would_be_part_empty(target):
+    wave = torch.cuda.get_device_properties(target.device).multi_processor_count // 2
+    for batch, backend in (wave // 3, "triton"), (wave, "triton"), (wave + 1, "hopper"), (2 * wave - 1, "triton"):
+        q, k, v = target.qkv(batch, 2, 700, 8, 128, kv_heads=2)
+        assert foveal.explain(q, k, v).backend == backend
+        assert_attention_accurate(foveal.attention, q, k, v + 1, causal=True)
 
 
 def test_deterministic_follows_pytorch_unless_given(monkeypatch):

@@ -197,6 +197,18 @@ def is_small_decoding(operands: Operands, options: Options) -> bool:
     return operands.sequences <= FEW_SEQUENCES and decoding_rows(operands, options) > 0
 
 
+def is_dense_decoding(operands: Operands, options: Options) -> bool:
+    """Whether sequences of one length decode into the smallest tile, with 16-bit heads of about 128 channels."""
+    usual_heads = operands.k.dtype.itemsize == 2 and 64 < max(operands.k.shape[3], operands.v.shape[3]) <= 128
+    return usual_heads and not operands.ragged and 0 < decoding_rows(operands, options) <= 16
+
+
+def decodes_in_full_waves(operands: Operands, options: Options, multiprocessors: int) -> bool:
+    """Whether dense decoding keeps the GPU at least 85% full with one unsplit tile on each SM at a time."""
+    tiles = operands.sequences * operands.k.shape[2]
+    return is_dense_decoding(operands, options) and 20 * tiles >= 17 * cdiv(tiles, multiprocessors) * multiprocessors
+
+
 def most_keys_seen(operands: Operands, options: Options) -> int:
     if options.left == UNBOUNDED or options.right == UNBOUNDED:
         return operands.key_positions

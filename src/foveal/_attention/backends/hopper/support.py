@@ -5,7 +5,16 @@ from collections.abc import Iterator
 import torch
 
 from ...._runtime import Backend, Buffer, Device, gcd, maximum, triton_unsupported_reasons
-from ...problem import FP8, Call, Operands, decoding_rows, is_small_decoding
+from ...problem import (
+    FP8,
+    Call,
+    Operands,
+    Options,
+    decodes_in_full_waves,
+    decoding_rows,
+    is_dense_decoding,
+    is_small_decoding,
+)
 
 MAX_DIM = 256
 
@@ -27,12 +36,22 @@ def _limits(call: Call, device: Device) -> Iterator[str]:
 
 
 def _priority(call: Call, device: Device) -> int:
-    """The Triton kernels start sooner, which decides a small batch. They alone decode fp8 queries with packed heads."""
+    """Only the Triton kernels decode fp8 queries with packed heads."""
     operands, options, _ = call
     if call.has_no_scores or (operands.q.dtype == FP8 and decoding_rows(operands, options)):
         return -1
-    plain = operands.k.dtype != FP8 and not is_latent(operands)
-    return -1 if plain and is_small_decoding(operands, options) else 2
+    return -1 if _needs_no_work_table(operands, options, device) else 2
+
+
+def _needs_no_work_table(operands: Operands, options: Options, device: Device) -> bool:
+    """Whether a fixed division of the work serves as well. The Triton kernels then save a launch."""
+    if operands.k.dtype == FP8 or is_latent(operands):
+        return False
+    if is_small_decoding(operands, options) or decodes_in_full_waves(operands, options, device.multiprocessors):
+        return True
+    return (
+        is_dense_decoding(operands, options) and 2 * operands.sequences * operands.k.shape[2] <= device.multiprocessors
+    )
 
 
 def suits_model(operands: Operands, device: Device) -> bool:

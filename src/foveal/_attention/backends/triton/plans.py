@@ -57,7 +57,9 @@ def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, 
         launch_fitting(plan, launch, best, tuning.fewer_stages)
     else:
         best = (
-            serving.tiling_of(operands, options, base) if serves else tuning.from_table(tuning.FORWARD, operands, base)
+            serving.tiling_of(operands, options, device, base)
+            if serves
+            else tuning.from_table(tuning.FORWARD, operands, base)
         )
         launch_fitting(plan, launch, best, partial(tuning.smaller, min_inner=32 if operands.q.dtype == FP8 else 16))
     return result
