@@ -36,7 +36,11 @@ def calls():
     yield "fp8 Q, K and V (forward only)", qkv(dtype=FP8), {}
     yield "fp8 K and V alone (forward only)", qkv(kv_dtype=FP8), {}
     yield "`Paged` (forward only)", qkv(), {"sequences": foveal.Paged(integers(2, 1), integers(2))}
-    yield "Decoding: up to 64 queries for each KV head", qkv(queries=1), {}
+    yield "Decoding up to four sequences, and many batches of one length", qkv(queries=1), {}
+    k = meta(32, 1024, 4, 128)
+    yield "Other decoding", (meta(32, 1, 4, 128), k, k), {"sequences": foveal.Padded(k_lengths=integers(32))}
+    k = meta(2, 1024, 1, 576)
+    yield "MLA: a 16-bit latent cache of dims 576 / 512 (forward only)", (meta(2, 1, 16, 576), k, k[..., :512]), {}
     yield "fp32", qkv(dtype=torch.float32), {}
     yield "fp64", qkv(dtype=torch.float64), {}
 
