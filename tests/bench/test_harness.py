@@ -1,3 +1,4 @@
+import contextlib
 import math
 import time
 
@@ -37,6 +38,24 @@ def test_a_slow_call_is_timed_as_slow():
     assert result.speedups["peer"] > 2
     assert result.checked_against == "peer"
     assert not result.failed
+
+
+def test_each_turn_runs_within_its_context():
+    entered, within = [], []
+
+    @contextlib.contextmanager
+    def during():
+        entered.append(True)
+        yield
+        entered[-1] = False
+
+    def call():
+        within.append(any(entered))
+        return X
+
+    result = run({"foveal": Implementation(lambda: call, during=during)}, {"turns": 3})
+    assert result.entries["foveal"].seconds > 0 and entered == [False] * 3
+    assert not within[0] and within[-1]
 
 
 @pytest.mark.parametrize(

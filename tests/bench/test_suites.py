@@ -14,7 +14,8 @@ from foveal._bench.suites import derivatives, first_call, flex, packed, variants
 CPU = torch.device("cpu")
 SMALL = Shape(2, 128, 4, 32)
 UNRECORDED = (
-    "batch-invariant", "derivatives", "fp8-cache", "host", "mixed", "mla", "models", "paged-decoding", "paged-prefill",
+    "batch-invariant", "derivatives", "fp8-cache", "host", "mixed", "mla", "models", "overlap",
+    "paged-decoding", "paged-prefill",
 )  # fmt: skip
 
 

@@ -5,6 +5,8 @@ import re
 import torch
 
 import foveal
+from foveal._bench.contention import plan_hold
+from foveal._runtime import plan_for
 
 from .attention import every_feature, integers, plans_of
 from .cards import CARDS, dump, meta
@@ -36,4 +38,9 @@ def plans():
     yield from checked_plans("small, with a bias", small, small, small, backward=False, bias=meta(1, 4, 512, 512))
 
     tokens, packed = meta(8192, 4, 96), foveal.Packed(integers(4))
-    yield from checked_plans("every feature", tokens, tokens, tokens, sequences=packed, **every_feature(4, 8192))
+    options = every_feature(4, 8192) | {"sequences": packed, "sm_margin": 8}
+    yield from checked_plans("every feature", tokens, tokens, tokens, **options)
+
+    hold = plan_for(CARDS[90], plan_hold, integers(1), integers(1), 8)
+    yield "holding multiprocessors", hold
+    assert hold.compile()[0].metadata.shared > CARDS[90].shared_memory / 2, "two thread blocks could share an SM"

@@ -19,6 +19,6 @@ def plans():
     q, pages, narrow = meta(512, 8, 128), meta(512, 16, 2, 128), meta(512, 128, 2, 128, dtype=FP8)
     latent, options = meta(512, 64, 1, 576), {"backward": False, "causal": True}
     yield from checked_plans("mixed", q, pages, pages, sequences=_paged(512), **options)
-    yield from checked_plans("fp8 cache", q, narrow, narrow, sequences=_paged(1), **options)
+    yield from checked_plans("fp8 cache", q, narrow, narrow, sequences=_paged(1), sm_margin=8, **options)
     yield from checked_plans("latent", meta(8, 128, 576), latent, latent[..., :512], sequences=_paged(1), **options)
     yield from plans_of("triton", CARDS[80], q, narrow, narrow, sequences=_paged(512), **options)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import foveal
+from foveal._attention import internal
 from foveal.distributed import Ring, _calls, _passes, ring_attention
 from foveal.testing import random_qkv
 
@@ -119,6 +120,20 @@ def only_visible_keys_are_sent():
     assert tokens_received(cu_seqlens=[0, 10, 18, 30, 40, 50, 60, 70, 80]) == [0, 0, 2, 0][rank]
 
 
+def steps_share_the_gpu_with_the_transfers():
+    (small,) = groups_of([0, 1, 3], [2])
+    for group, given in (None, None), (None, 8), (small, None):
+        ring = Ring(16, group)
+        x = ring.shard(torch.randn(1, 16, 1, 8)).requires_grad_()
+        with (
+            mock.patch.object(internal, "forward", wraps=internal.forward) as forward,
+            mock.patch.object(internal, "backward", wraps=internal.backward) as backward,
+        ):
+            ring_attention(x, x, x, ring, sm_margin=given).sum().backward()
+        margins = [call.args[1].sm_margin for call in (*forward.call_args_list, *backward.call_args_list)]
+        assert margins == [-1 if ring.group.size() == 1 else given or 0] * 2 * ring.group.size()
+
+
 def released_operators():
     """Programs that were exported call them with the arguments of the first release."""
 
@@ -166,6 +181,7 @@ CHECKS = (
     with_every_option,
     documents_do_not_reach_each_other,
     only_visible_keys_are_sent,
+    steps_share_the_gpu_with_the_transfers,
     released_operators,
     bad_arguments,
 )

@@ -68,6 +68,8 @@ def attention(
             `torch.are_deterministic_algorithms_enabled()` says.
         batch_invariant: On a GPU, give a query's results the same bits whatever else is in the batch, however its
             prompt was chunked, and whether or not its keys are in pages.
+        sm_margin: Say that other streams use the GPU meanwhile, as NCCL does, and leave them so many multiprocessors.
+            With 0, none are kept free, but the kernels make do with those that they get.
         backend: `"hopper"`, `"triton"` or `"torch"`, which then runs or raises. By default, the fastest that can.
     """
     check_keywords("attention", options, _KEYWORDS)

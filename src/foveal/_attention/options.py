@@ -11,7 +11,7 @@ from .._runtime import autocast_inputs
 from .._runtime.checks import FLOATS, checked_count, checked_real
 from . import checks
 from .backends import BACKENDS
-from .problem import MAX_LENGTH, Operands, Options
+from .problem import MAX_LENGTH, WHOLE_GPU, Operands, Options
 from .sequences import Packed, Padded, Paged
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -39,6 +39,7 @@ class ScoreKeywords(TypedDict, total=False):
     sink_logits: Tensor | None
     descale: Descale | None
     batch_invariant: bool
+    sm_margin: int | None
     backend: str | None
 
 
@@ -87,6 +88,7 @@ def with_options(
     max_seqlen_q: int | None = None,
     deterministic: bool | None = None,
     batch_invariant: bool = False,
+    sm_margin: int | None = None,
     backend: str | None = None,
 ) -> tuple[Operands, Options]:
     q_descale, k_descale, v_descale = checks.checked_descale(descale, operands)
@@ -126,6 +128,7 @@ def with_options(
         batch_invariant=bool(batch_invariant),
         mask_of_new_keys=mask_of_new_keys,
         backend=str(backend or ""),
+        sm_margin=WHOLE_GPU if sm_margin is None else checked_count("sm_margin", sm_margin, 0),
     )
 
 

@@ -9,12 +9,14 @@ from .._runtime import cdiv, features_of, maximum, minimum
 from .._runtime.checks import LARGEST_FP32
 
 UNBOUNDED = -1
+WHOLE_GPU = -1
 MAX_LENGTH = 1 << 29  # positions, windows and chunks are summed in 32 bits
 DECODING_ROWS = 64
 FEW_SEQUENCES = 4
 FEW_ROWS = 8192  # queries times heads, which leave most of a card idle unless their keys are split
 LONG_CACHE = 2048
 FP8 = torch.float8_e4m3fn
+_HINTS = {"max_queries", "backend", "sm_margin"}  # These change results only by rounding.
 
 
 class Operands(NamedTuple):
@@ -91,6 +93,11 @@ class Options(NamedTuple):
     overfull: bool = False  # k_lengths count new tokens that found no slot, so they place the queries unclamped
     batch_invariant: bool = False
     mask_of_new_keys: bool = False  # the mask's columns are the queries' own keys, and earlier keys are visible
+    sm_margin: int = WHOLE_GPU  # the SMs that are left to other streams; with 0 those run too, on any that they get
+
+    @property
+    def shares_gpu(self) -> bool:
+        return bool(self.sm_margin != WHOLE_GPU)
 
 
 class Call(NamedTuple):
@@ -102,7 +109,7 @@ class Call(NamedTuple):
 
     @property
     def features(self) -> frozenset[str]:
-        return features_of(self.operands, self.options) - {"max_queries", "backend"}  # These change no result.
+        return features_of(self.operands, self.options) - _HINTS
 
     @property
     def has_no_scores(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from .problem import Operands, Options
 
 # Append a new field of `Operands` or `Options` here, and to the end of its record.
-ADDED: tuple[str, ...] = ("overfull", "batch_invariant", "mask_of_new_keys")
+ADDED: tuple[str, ...] = ("overfull", "batch_invariant", "mask_of_new_keys", "sm_margin")
 
 _OPERANDS = len([name for name in Operands._fields if name not in ADDED])
 _OPTIONS = len([name for name in Options._fields if name not in ADDED])

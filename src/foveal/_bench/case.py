@@ -3,6 +3,7 @@
 import importlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -26,6 +27,7 @@ class Unavailable(Exception):
 class Implementation:
     prepare: Callable[[], Call]  # does the untimed work and returns the call; in a "host" case, for every call
     view: Callable[[Any], Any] = lambda result: result  # untimed: puts a result in the form that the others have
+    during: Callable[[], AbstractContextManager[Any]] = nullcontext  # is entered for each timed turn
 
 
 class SelfTimed(NamedTuple):

@@ -61,7 +61,8 @@ class CaseRun:
             if self.case.timing == "host":
                 self.time({name: self.host_turn(implementations[name]) for name in calls})
             elif self.case.timing != "once":
-                self.time(self.batched_turns(calls))
+                turns = self.batched_turns(calls)
+                self.time({name: _in_context(turn, implementations[name]) for name, turn in turns.items()})
             self.add_recorded()
 
     def checked(self, implementations: Mapping[str, Call | Implementation]) -> dict[str, Call]:
@@ -126,6 +127,17 @@ class CaseRun:
             entry.failed = is_ours(name) and not isinstance(error, Unavailable)
             if self.settings.tracebacks and not isinstance(error, Unavailable | WrongResult):
                 traceback.print_exc()
+
+
+def _in_context(turn: timing.Turn, implementation: Call | Implementation) -> timing.Turn:
+    if not isinstance(implementation, Implementation):
+        return turn
+
+    def turn_in_context() -> float:
+        with implementation.during():
+            return turn()
+
+    return turn_in_context
 
 
 def _reason(error: Exception) -> str:

@@ -44,19 +44,20 @@ NAMES = {
 SPLIT_WINDOW = {"window": "(window_size_left, window_size_right)"}
 
 
-def options_of(softmax_scale: Any, causal: Any, window_size: Any, softcap: Any) -> dict[str, Any]:
-    """The keywords of `foveal.attention` that every version has."""
+def options_of(softmax_scale: Any, causal: Any, window_size: Any, softcap: Any, sm_margin: Any = 0) -> dict[str, Any]:
+    """The keywords of `foveal.attention` that every version has, and version 3's margin if there is one."""
     if isinstance(window_size, Tensor):
         window_size = window_size.tolist()
     if not hasattr(window_size, "__len__") or len(window_size) != 2:
         raise ValueError(f"window must be a pair (left, right), got {window_size!r}")
     left, right, softcap = _bound(window_size[0]), _bound(window_size[1]), scalar("softcap", softcap)
-    return {
+    options = {
         "scale": scalar("scale", softmax_scale),
         "causal": bool(scalar("causal", causal)),
         "window": None if left is None and right is None else (left, right),
         "softcap": None if softcap is None or softcap <= 0 else softcap,
     }
+    return options | {"sm_margin": scalar("sm_margin", sm_margin)} if sm_margin else options
 
 
 def _bound(bound: Any) -> int | None:

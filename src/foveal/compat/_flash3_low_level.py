@@ -63,7 +63,7 @@ def _flash_attn_forward(
     """The output, the LSE, and two empty tensors. `out` and `window_size` are the spellings of earlier releases."""
     out = out_ if out is None else out
     window = (window_size_left, window_size_right) if window_size is None else window_size
-    options = options_of(softmax_scale, causal, window, softcap) | {
+    options = options_of(softmax_scale, causal, window, softcap, sm_margin) | {
         "chunk": scalar("chunk", attention_chunk) or None,
         "descale": descale_of(q, k, v, q_descale, k_descale, v_descale),
         "sink_logits": sinks,
@@ -113,7 +113,7 @@ def _flash_attn_backward(
 ) -> Tensor:
     """Fill `dq`, `dk` and `dv`, and return each row's `dout . out`. The last two are earlier releases' spellings."""
     window = (window_size_left, window_size_right) if window_size is None else window_size
-    options = options_of(softmax_scale, is_causal or causal, window, softcap)
+    options = options_of(softmax_scale, is_causal or causal, window, softcap, sm_margin)
     options["deterministic"] = bool(deterministic) or None
     seqlens, incoming = seqlens_of(cu_seqlens_q, cu_seqlens_k, sequed_q, sequed_k), (dout, out, softmax_lse)
     return attend_backward((q, k, v), seqlens, options, incoming, (dq, dk, dv), max_seqlen_q)

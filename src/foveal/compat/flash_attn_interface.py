@@ -1,8 +1,8 @@
 """FlashAttention 3, on foveal.
 
-`num_splits`, `pack_gqa`, `sm_margin` and `scheduler_metadata` tune the original's kernels. They change no result,
-and foveal makes those choices for itself. `sinks` and `out` are those of SGLang's build: a logit for each head that
-joins the softmax's denominator, and a tensor that receives the output.
+`num_splits`, `pack_gqa` and `scheduler_metadata` tune the original's kernels. They change no result, and foveal makes
+those choices for itself. `sinks` and `out` are those of SGLang's build: a logit for each head that joins the softmax's
+denominator, and a tensor that receives the output.
 """
 
 from typing import Any
@@ -55,7 +55,7 @@ def flash_attn_func(
 ) -> Any:
     """Attention over `(batch, length, heads, dim)`: the output or, with `return_attn_probs`, `(out, lse)`."""
     descale = descale_of(q, k, v, q_descale, k_descale, v_descale)
-    options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, descale, sinks)
+    options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, descale, sinks, sm_margin)
     results = attend(q, k, v, None, options | {"deterministic": bool(deterministic) or None}, qv=qv, out=out)
     return results if return_attn_probs else results[0]
 
@@ -91,7 +91,7 @@ def flash_attn_varlen_func(
     """Attention over packed `(tokens, heads, dim)` tensors. A side whose offsets are None is a padded batch."""
     seqlens = seqlens_of(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
     descale = descale_of(q, k, v, q_descale, k_descale, v_descale)
-    options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, descale, sinks)
+    options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, descale, sinks, sm_margin)
     options["deterministic"] = bool(deterministic) or None
     results = attend(q, k, v, seqlens, options, max_seqlen_q=max_seqlen_q, qv=qv, out=out)
     return results if return_attn_probs else results[0]
@@ -125,7 +125,7 @@ def flash_attn_qkvpacked_func(
             f"got {tuple(qkv.shape)} with num_heads_q={num_heads_q}"
         )
     descale = descale_of(q, k, v, q_descale, k_descale, v_descale)
-    options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, descale, None)
+    options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, descale, None, sm_margin)
     results = attend(q, k, v, None, options | {"deterministic": bool(deterministic) or None})
     return results if return_attn_probs else results[0]
 
@@ -171,7 +171,7 @@ def flash_attn_with_kvcache(
     the results of each split.
     """
     descale = descale_of(q, k_cache, v_cache, q_descale, k_descale, v_descale)
-    options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, descale, sinks)
+    options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, descale, sinks, sm_margin)
     out, lse = attend_cache(
         q, k_cache, v_cache, cache_seqlens, options, k=k, v=v, qv=qv, out=out,
         rotary=(rotary_cos, rotary_sin), rotary_interleaved=rotary_interleaved, rotary_start=rotary_seqlens,
@@ -217,7 +217,7 @@ def get_scheduler_metadata(
 
 
 def _options(
-    softmax_scale: Any, causal: Any, window_size: Any, chunk: Any, softcap: Any, descale: Any, sinks: Tensor | None
+    scale: Any, causal: Any, window: Any, chunk: Any, softcap: Any, descale: Any, sinks: Tensor | None, sm_margin: Any
 ) -> dict[str, Any]:
-    options = options_of(softmax_scale, causal, window_size, softcap)
+    options = options_of(scale, causal, window, softcap, sm_margin)
     return options | {"chunk": scalar("chunk", chunk) or None, "descale": descale, "sink_logits": sinks}

@@ -32,6 +32,7 @@ class RingKeywords(TypedDict, total=False):
     sink_logits: Tensor | None
     dropout_p: float
     deterministic: bool | None
+    sm_margin: int | None
     backend: str | None
 
 
@@ -113,8 +114,8 @@ def _checked_offsets(offsets: Any, device: torch.device) -> Tensor:
 SETTINGS_SCHEMA = (
     "str group, SymInt length, bool causal, float scale, float softcap, bool deterministic, str backend, "
     "bool check=False, SymInt left=-1, SymInt right=-1, SymInt sink_tokens=0, SymInt chunk=0, float dropout_p=0.0, "
-    "Tensor? cu_seqlens=None, Tensor? mask=None, Tensor? alibi_slopes=None, Tensor? sink_logits=None, "
-    "Tensor? dropout_keys=None"
+    "SymInt sm_margin=-1, Tensor? cu_seqlens=None, Tensor? mask=None, Tensor? alibi_slopes=None, "
+    "Tensor? sink_logits=None, Tensor? dropout_keys=None"
 )
 
 
@@ -134,6 +135,7 @@ class Settings(NamedTuple):
     sink_tokens: int
     chunk: int
     dropout_p: float
+    sm_margin: int
     cu_seqlens: Tensor | None  # on the host or on the device
     mask: Tensor | None = None
     alibi_slopes: Tensor | None = None
@@ -145,7 +147,7 @@ def settings_of(ring: Ring, shards: Operands, options: Options, causal: bool) ->
     return Settings(
         ring.group.group_name, ring.length, bool(causal), options.scale, options.softcap, options.deterministic,
         options.backend, ring.check, options.left, options.right, options.sink_tokens, options.chunk, options.dropout_p,
-        shards.cu_seqlens_q,
+        options.sm_margin, shards.cu_seqlens_q,
     )  # fmt: skip
 
 
@@ -160,6 +162,7 @@ def options_of(settings: Settings) -> Options:
         dropout_p=settings.dropout_p,
         deterministic=settings.deterministic,
         backend=settings.backend,
+        sm_margin=settings.sm_margin,
     )
 
 

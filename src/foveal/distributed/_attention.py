@@ -62,6 +62,8 @@ def ring_attention(
     Args:
         cu_seqlens: The offsets of packed documents in the whole sequence. Shards are then `(tokens, heads, dim)`, or
             have a batch of one. Offsets on the host, as a list or a CPU tensor, save the transfers that no query needs.
+        sm_margin: The multiprocessors that each step leaves free for the transfers. By default none are, and the
+            kernels make do with those that NCCL has not taken.
     """
     for name in "bias", "descale", "sequences":
         if options.get(name) is not None:

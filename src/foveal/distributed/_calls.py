@@ -48,6 +48,8 @@ class Schedule:
     def __init__(self, q: Tensor, settings: Settings, layout: Layout, rank: int) -> None:
         self.layout, self.rank = layout, rank
         self._settings, self._options, self._device = settings, options_of(settings), q.device
+        if layout.ranks > 1 and not self._options.shares_gpu:  # The transfers are kernels too.
+            self._options = self._options._replace(sm_margin=0)
         self._lse_shape = q.shape[0], q.shape[2], q.shape[1]
         self._lse_dtype = torch.promote_types(q.dtype, torch.float32)
         given = settings.cu_seqlens

@@ -11,6 +11,7 @@ from .records import Config, Schedule, SeqlenParams
 from .seqlen import SeqlenInfo, find_sequence, get_seqlen_info, packed_first_block
 
 PACKED_L2_SWIZZLE = 4  # heads
+SHARED_GPU_WAVES = 20  # The loss of a few SMs can add a whole wave of tiles, which should cost no more than 5%.
 
 
 class Split(NamedTuple):
@@ -126,10 +127,10 @@ def swizzled_schedule(
     return schedule._replace(swizzled_heads=maximum(pairs - cdiv(device.multiprocessors, schedule.tiles), 0))
 
 
-def dkv_heads_per_block(operands: Operands, device: Device, cfg: Config) -> int:
+def dkv_heads_per_block(operands: Operands, device: Device, cfg: Config, shares_gpu: bool = False) -> int:
     """Return how many query heads a thread block sums dK and dV over: its whole group, unless that leaves SMs idle."""
-    group = operands.q.shape[2] // operands.k.shape[2]
-    return group if make_schedule(operands, cfg, group).total >= 2 * device.multiprocessors else 1
+    group, waves = operands.q.shape[2] // operands.k.shape[2], SHARED_GPU_WAVES if shares_gpu else 2
+    return group if make_schedule(operands, cfg, group).total >= waves * device.multiprocessors else 1
 
 
 def _is_packed(operands: Operands, cfg: Config) -> bool:

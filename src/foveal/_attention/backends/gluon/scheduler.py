@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from ...._runtime import Buffer, Plan
 from ...._runtime.gluon import warpgroup_barrier
-from ...._runtime.pdl import pdl_wait_and_launch
+from ...._runtime.pdl import pdl_wait, pdl_wait_and_launch
 from ...common.equal_shares import has_equal_shares, work_tile_from_share
 from ...common.records import Schedule, SeqlenParams, WorkTable
 from ...common.tile_scheduler import Split, WorkTile, get_work_tile
@@ -47,11 +47,31 @@ def make_work_pipeline(CONSUMERS: gl.constexpr, SPLITS: gl.constexpr) -> Pipelin
 
 
 @gluon.jit
-def next_index(index: gl.tensor, counter: gl.tensor) -> gl.tensor:
+def wait_for_inputs(cfg: gl.constexpr) -> None:
+    """On a shared GPU the next kernel is not launched early, since it would wait on the SMs that were left free."""
+    if cfg.shares_gpu:
+        pdl_wait()
+    else:
+        pdl_wait_and_launch()
+
+
+@gluon.jit
+def first_index(counter: gl.tensor, cfg: gl.constexpr) -> gl.tensor:
+    """On a shared GPU a thread block may start after the others have ended, so no work tile is kept for it."""
+    if cfg.shares_gpu:
+        return gl.atomic_add(counter, 1, sem="relaxed")
+    else:
+        return gl.program_id(0)
+
+
+@gluon.jit
+def next_index(index: gl.tensor, counter: gl.tensor, cfg: gl.constexpr) -> gl.tensor:
     """Return this thread block's next index: from the atomic counter if there is one, or else by a fixed stride."""
     if counter is not None:
         index = gl.atomic_add(counter, 1, sem="relaxed")
-    return index + gl.num_programs(0)
+    if not cfg.shares_gpu:
+        index += gl.num_programs(0)
+    return index
 
 
 @gluon.jit
@@ -63,7 +83,7 @@ def find_work(
     while (work.block < 0) & (index < schedule.total):
         work = get_work_tile(index, schedule, seqlens, cfg)
         if work.block < 0:
-            index = next_index(index, counter)
+            index = next_index(index, counter, cfg)
     return work, index
 
 
@@ -77,9 +97,9 @@ def find_serving_work(
         work, cursor = work_tile_from_share(cursor, table, lanes, seqlens, cfg)
     else:
         if cursor < 0:
-            cursor = gl.program_id(0)
+            cursor = first_index(counter, cfg)
         else:
-            cursor = next_index(cursor, counter)
+            cursor = next_index(cursor, counter, cfg)
         if cursor < total_work_tiles(table):
             work = work_tile_from_queue(cursor, table, lanes, seqlens, cfg)
     return work, cursor

@@ -11,7 +11,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from ...._runtime.gluon import warp_specialize
-from ...._runtime.pdl import pdl_wait_and_launch
 from ...common import tiles
 from ...common.bwd_preprocess import load_row_stats, row_stats_first_row, row_stats_offset
 from ...common.mask import block_at, get_block_range
@@ -20,7 +19,15 @@ from ...common.scores import get_scales
 from ...common.seqlen import SeqlenInfo, get_seqlen_info
 from ...common.tile_scheduler import WorkTile
 from ..gluon.pipeline import Pipeline, consumer_wait, load_stage, tma_pipeline
-from ..gluon.scheduler import find_work, make_work_pipeline, next_index, next_work, publish_work
+from ..gluon.scheduler import (
+    find_work,
+    first_index,
+    make_work_pipeline,
+    next_index,
+    next_work,
+    publish_work,
+    wait_for_inputs,
+)
 from ..gluon.tma import TmaTensor, load_rows
 from . import mma, pingpong
 from .backward_step import (
@@ -68,7 +75,7 @@ def _producer(
     cfg: gl.constexpr,
 ) -> None:
     count, work_count = 0, 0
-    work, index = find_work(gl.program_id(0), counter, schedule, params.seqlens, cfg)
+    work, index = find_work(first_index(counter, cfg), counter, schedule, params.seqlens, cfg)
     publish_work(work_pipeline, work_count, work)
     while work.block >= 0:
         seqlen = get_seqlen_info(params.seqlens, work.sequence)
@@ -89,7 +96,7 @@ def _producer(
                 load_rows(pipes.inner_dov, count, sources.inner_dov, seqlen, inner_head, start, not cfg.kv_outer)
                 count += 1
         work_count += 1
-        work, index = find_work(next_index(index, counter), counter, schedule, params.seqlens, cfg)
+        work, index = find_work(next_index(index, counter, cfg), counter, schedule, params.seqlens, cfg)
         publish_work(work_pipeline, work_count, work)
 
 
@@ -213,7 +220,7 @@ def hopper_backward(
     ds_pipeline = make_ds_pipeline(sources.inner_qk.maps[0].dtype, cfg) if cfg.accumulates_dq else ()
     smem_out, work_pipeline = allocate_smem_out(dq_or_dk, cfg), make_work_pipeline(cfg.warpgroups, False)
     fence_async_shared()
-    pdl_wait_and_launch()
+    wait_for_inputs(cfg)
     results = (dq_or_dk, dv, smem_out)
     warp_specialize(
         cfg,

@@ -9,12 +9,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from ...._runtime.gluon import warp_specialize
-from ...._runtime.pdl import pdl_wait_and_launch
 from ...common.records import BlockLists, Params, RowOutputs, Schedule, View, WorkTable
 from ...common.split_kv import Partials
 from ..gluon.kv_loader import kv_pipeline
 from ..gluon.pipeline import Pipeline, consumer_release, make_pipeline, swizzled_tiles, tma_pipeline
-from ..gluon.scheduler import make_work_pipeline, next_work
+from ..gluon.scheduler import make_work_pipeline, next_work, wait_for_inputs
 from ..gluon.tma import TmaTensor
 from . import mma
 from .dequantise import dequantise
@@ -95,7 +94,7 @@ def hopper_forward(
     epilogue = ForwardEpilogue(out, allocate_smem_out(out, cfg), row_outputs, partials)
     work_pipeline = make_work_pipeline(cfg.warpgroups + len(cfg.other_warps) - 1, cfg.serving)
     fence_async_shared()
-    pdl_wait_and_launch()
+    wait_for_inputs(cfg)
     warp_specialize(
         cfg,
         _consumer,

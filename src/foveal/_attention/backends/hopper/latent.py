@@ -9,7 +9,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from ...._runtime.gluon import warp_specialize, warpgroup_barrier
-from ...._runtime.pdl import pdl_wait_and_launch
 from ...common.records import BlockLists, Params, RowOutputs, View, WorkTable
 from ...common.scores import apply_dropout
 from ...common.softmax import init_softmax, online_softmax
@@ -25,7 +24,7 @@ from ..gluon.pipeline import (
     stage_buffers,
     swizzled_tiles,
 )
-from ..gluon.scheduler import make_work_pipeline, next_work
+from ..gluon.scheduler import make_work_pipeline, next_work, wait_for_inputs
 from . import mma
 from .epilogue import ForwardEpilogue, finish_rows, scale_rows, store_packed, store_packed_stats
 from .forward_mainloop import ForwardPipelines, issue_qk, masked_scores
@@ -156,7 +155,7 @@ def hopper_latent_forward(
     p_pipeline, work_pipeline = _p_pipeline(k_pipeline.buffers[0].dtype, cfg), make_work_pipeline(cfg.warpgroups, True)
     epilogue = ForwardEpilogue(out, (), row_outputs, partials)
     fence_async_shared()
-    pdl_wait_and_launch()
+    wait_for_inputs(cfg)
     warp_specialize(
         cfg,
         _consumer,

@@ -65,7 +65,7 @@ def backward(
         accumulates_dq=accumulates_dq,
         needs_max=needs_max if base.fused_exp else None,
     )
-    heads_per_block = dkv_heads_per_block(operands, plan.device, passes[-1])
+    heads_per_block = dkv_heads_per_block(operands, plan.device, passes[-1], options.shares_gpu)
     dq = plan.empty(operands.q.shape, operands.q.dtype)
     dk, dv = allocate_dk_dv(plan, operands, heads_per_block)
     plan_fill_padding(plan, params, dq)
@@ -97,8 +97,8 @@ def _launch(
     """Launch a persistent kernel, with at most one thread block for each SM."""
     schedule = swizzled_schedule(operands, options, plan.device, cfg, heads_per_block if cfg.kv_outer else 1)
     block_lists = plan_block_lists(plan, operands, params, schedule, cfg)
-    blocks = minimum(schedule.total, plan.device.multiprocessors)
-    if counter is None and schedule.total > blocks and _tiles_differ_in_length(operands, options):
+    blocks = minimum(schedule.total, tuning.persistent_blocks(options, plan.device))
+    if counter is None and (cfg.shares_gpu or (schedule.total > blocks and _tiles_differ_in_length(operands, options))):
         counter = plan_counters(plan)[0]
     plan.launch(
         kernel, (blocks,), *arguments, counter, params, schedule, block_lists, cfg,

@@ -10,7 +10,7 @@ from ...common.records import BlockLists, Params, Schedule, View, WorkTable
 from ..gluon.gather import RowSource, copy_layout, gather, gather_pipeline
 from ..gluon.kv_loader import KeyBlock, find_pages, load_block, load_transposed_v
 from ..gluon.pipeline import Pipeline, load_stage, tma_pipeline
-from ..gluon.scheduler import find_serving_work, find_work, next_index, publish_work
+from ..gluon.scheduler import find_serving_work, find_work, first_index, next_index, publish_work
 from ..gluon.tma import TmaTensor, load_rows
 from .forward_mainloop import ForwardPipelines
 from .mma import ROWS
@@ -84,7 +84,7 @@ def producer(
     if cfg.serving:
         work, index = find_serving_work(gl.program_id(0) * 0 - 1, counter, schedule, params.seqlens, cfg)
     else:
-        work, index = find_work(gl.program_id(0), counter, schedule, params.seqlens, cfg)
+        work, index = find_work(first_index(counter, cfg), counter, schedule, params.seqlens, cfg)
     publish_work(work_pipeline, work_count, work)
     while work.block >= 0:
         tile = get_forward_tile(work, work_count * (cfg.tile_outer // ROWS), params, schedule, block_lists, cfg)
@@ -112,7 +112,7 @@ def producer(
                     publish_work(work_pipeline, work_count, work)
             else:
                 if step == tile.steps - 1:  # The next stage is not empty yet, so the search costs no time here.
-                    work, index = find_work(next_index(index, counter), counter, schedule, params.seqlens, cfg)
+                    work, index = find_work(next_index(index, counter, cfg), counter, schedule, params.seqlens, cfg)
                     publish_work(work_pipeline, work_count, work)
                 _load_v(pipes, count, sources, block, params, cfg)
             count += 1

@@ -29,7 +29,8 @@ def plan_serving(
     cfg = _with_stages(tuning.serving_config(base, operands, options), operands, plan.device)
     block_lists = plan_block_lists(plan, operands, params, make_schedule(operands, cfg, cfg.pack_gqa), cfg)
     team_heads = gcd(operands.k.shape[2], TEAM_HEADS)
-    policy = split_policy(plan.device.multiprocessors, may_split(operands, options), SPLIT_OVERHEAD, cfg, team_heads)
+    blocks = tuning.persistent_blocks(options, plan.device)
+    policy = split_policy(blocks, may_split(operands, options), SPLIT_OVERHEAD, cfg, team_heads)
     table = plan_serving_prologue(plan, policy, out, row_outputs, params, cfg, checks_pages=True)
     partials = allocate_partials(plan, params, policy.slots, cfg)
     sources = ForwardLoads(
@@ -40,7 +41,7 @@ def plan_serving(
     )
     counter = table.base[COUNTER.value].unaligned()
     plan.launch(
-        hopper_latent_forward if cfg.latent else hopper_forward, (plan.device.multiprocessors,),
+        hopper_latent_forward if cfg.latent else hopper_forward, (blocks,),
         sources, view(out), row_outputs, partials, counter, params, table, block_lists, cfg,
         num_warps=4, maxnreg=REGISTERS[cfg.warpgroups, cfg.other_warps].at_launch, launch_pdl=True,
     )  # fmt: skip

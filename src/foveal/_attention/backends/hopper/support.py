@@ -40,7 +40,8 @@ def _priority(call: Call, device: Device) -> int:
     operands, options, _ = call
     if call.has_no_scores or (operands.q.dtype == FP8 and decoding_rows(operands, options)):
         return -1
-    return -1 if _needs_no_work_table(operands, options, device) else 2
+    needs_margin = options.sm_margin > 0  # Only persistent kernels can leave one.
+    return -1 if _needs_no_work_table(operands, options, device) and not needs_margin else 2
 
 
 def _needs_no_work_table(operands: Operands, options: Options, device: Device) -> bool:

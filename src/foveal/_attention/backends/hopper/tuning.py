@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ...._runtime import Device, KernelTooLargeError, minimum
+from ...._runtime import Device, KernelTooLargeError, maximum, minimum
 from ...common.bwd_preprocess import STATS_PADDING
 from ...common.records import Config
 from ...common.tile_scheduler import make_schedule
@@ -32,6 +32,14 @@ class HopperConfig(Config):
     computes_dv: bool = False
     accumulates_dq: bool = False  # see dq_accum.py
     prefetched_stats: int = 0  # how many of lse_log2 and delta are loaded a step ahead
+    shares_gpu: bool = False  # kernels of other streams may hold some SMs: see scheduler.py
+
+
+def persistent_blocks(options: Options, device: Device) -> int:
+    """Return how many thread blocks a persistent kernel may have: one for each SM outside the margin."""
+    if not options.shares_gpu:
+        return device.multiprocessors
+    return maximum(device.multiprocessors - options.sm_margin, 1)
 
 
 def forward_config(
@@ -54,6 +62,7 @@ def forward_config(
         staged_bias=staged_bias,
         speculative=_may_speculate(base, options),
         skips_masked=64 * warpgroups > tile_n and options.right != UNBOUNDED and operands.mask is None,
+        shares_gpu=options.shares_gpu,
     )
 
 
@@ -78,6 +87,7 @@ def serving_config(base: Config, operands: Operands, options: Options) -> Hopper
         gathers_kv=_gathers_kv(base, operands, tile_n),
         dequantises=dequantises,
         latent=latent,
+        shares_gpu=options.shares_gpu,
     )
 
 
@@ -130,9 +140,8 @@ def backward_passes(base: Config, operands: Operands, options: Options) -> list[
     """Return a config for each launch of the backward kernel."""
     has_spare_registers = not (_loads_per_score(operands) or options.softcap or options.dropout_p)
     wide_tile = 128 if has_spare_registers else 64
-    cfg = replace(
-        HopperConfig(**vars(base)), tile_outer=128, computes_dq_or_dk=True, use_tma_store=base.max_padded_dim <= 128
-    )
+    cfg = HopperConfig(**vars(base), shares_gpu=options.shares_gpu)
+    cfg = replace(cfg, tile_outer=128, computes_dq_or_dk=True, use_tma_store=base.max_padded_dim <= 128)
     dq_pass = replace(cfg, tile_inner=wide_tile if cfg.max_padded_dim <= 128 else 64)
     dkv_pass = replace(cfg, tile_inner=wide_tile if cfg.max_padded_dim <= 64 else 64, kv_outer=True, computes_dv=True)
     if has_spare_registers and dkv_pass.tile_inner == 64 and cfg.fused_exp:
