@@ -13,7 +13,7 @@ from foveal.testing import assert_attention_accurate, random_qkv, reference_atte
 
 
 def settings(length, causal=False, left=-1, right=-1, sink_tokens=0, chunk=0, cu_seqlens=None, backend="", **tensors):
-    options = 0.25, 0.0, False, backend, False, left, right, sink_tokens, chunk, 0.0
+    options = 0.25, 0.0, False, backend, False, left, right, sink_tokens, chunk, 0.0, -1
     return Settings("", length, causal, *options, cu_seqlens, **tensors)
 
 
