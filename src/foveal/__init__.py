@@ -8,6 +8,8 @@ from . import _quiet as _quiet
 from . import nn, sparse
 from ._attention import Packed, Padded, Paged, attention, explain
 from ._attention.cache import attention_with_cache, write_cache
+from ._attention.flex import flex_attention
+from ._attention.mods.api import MaskMod, ScoreMod
 from ._attention.packing import pack, unpack
 from ._attention.precompile import precompile
 from ._attention.sdpa import scaled_dot_product_attention
@@ -20,15 +22,18 @@ if TYPE_CHECKING:
     from . import compat, distributed, integrations, testing
 
 __all__ = [
+    "MaskMod",
     "Packed",
     "Padded",
     "Paged",
+    "ScoreMod",
     "__version__",
     "attention",
     "attention_with_cache",
     "compat",
     "distributed",
     "explain",
+    "flex_attention",
     "integrations",
     "merge",
     "nn",

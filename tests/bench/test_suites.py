@@ -9,12 +9,12 @@ from foveal._bench import WrongResult, close, suites
 from foveal._bench.attention import Shape, grid, pytorch, uneven_lengths
 from foveal._bench.results import Report
 from foveal._bench.runner import Settings, run_case
-from foveal._bench.suites import derivatives, first_call, flex, packed, variants
+from foveal._bench.suites import derivatives, first_call, flex, million, packed, variants
 
 CPU = torch.device("cpu")
 SMALL = Shape(2, 128, 4, 32)
 UNRECORDED = (
-    "batch-invariant", "derivatives", "fp8-cache", "host", "mixed", "mla", "models", "overlap",
+    "batch-invariant", "derivatives", "fp8-cache", "host", "million", "mixed", "mla", "models", "mods", "overlap",
     "paged-decoding", "paged-prefill",
 )  # fmt: skip
 
@@ -91,6 +91,12 @@ def test_the_derivatives_agree_with_the_math_backend(monkeypatch):
     outcomes = [run_case("derivatives", case, Settings(CPU, check_only=True)) for case in derivatives.cases(CPU)]
     assert [outcome for outcome in outcomes if outcome.failed] == []
     assert sum(bool(outcome.checked_against) for outcome in outcomes) == 4
+
+
+def test_the_neighbourhood_of_the_million_tokens_agrees_with_its_reference(monkeypatch):
+    monkeypatch.setattr(million, "SIDE", 8)
+    outcome = run_case("million", next(million.cases(CPU)), Settings(CPU, check_only=True))
+    assert outcome.checked_against == "reference" and not outcome.failed
 
 
 def test_the_first_call_is_timed_in_a_new_process(monkeypatch):

@@ -1,6 +1,6 @@
 """The public functions of attention."""
 
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 from torch import Tensor
 from typing_extensions import Unpack
@@ -9,25 +9,35 @@ from .._runtime import fast_path
 from . import dispatch
 from .choice import Explanation
 from .dropout import with_fresh_dropout
-from .op import attend, attend_into, in_public_layout
+from .mods.api import has_untraced, with_traced
+from .op import as_requested, attend, attend_into, in_public_layout
 from .options import AttentionKeywords, check_keywords, normalise, spelled_out
 
 
 @overload
 def attention(
     q: Tensor, k: Tensor, v: Tensor,
-    *, return_lse: Literal[False] = False, out: Tensor | None = None, **options: Unpack[AttentionKeywords],
+    *, return_lse: Literal[False] = False, return_max_scores: Literal[False] = False, out: Tensor | None = None,
+    **options: Unpack[AttentionKeywords],
 ) -> Tensor: ...  # fmt: skip
 @overload
 def attention(
     q: Tensor, k: Tensor, v: Tensor,
-    *, return_lse: Literal[True], out: Tensor | None = None, **options: Unpack[AttentionKeywords],
+    *, return_lse: Literal[True], return_max_scores: Literal[False] = False, out: Tensor | None = None,
+    **options: Unpack[AttentionKeywords],
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 @overload
 def attention(
     q: Tensor, k: Tensor, v: Tensor,
-    *, return_lse: bool, out: Tensor | None = None, **options: Unpack[AttentionKeywords],
+    *, return_lse: bool, return_max_scores: Literal[False] = False, out: Tensor | None = None,
+    **options: Unpack[AttentionKeywords],
 ) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor,
+    *, return_lse: bool = False, return_max_scores: bool, out: Tensor | None = None,
+    **options: Unpack[AttentionKeywords],
+) -> Any: ...  # fmt: skip
 @fast_path
 @spelled_out(AttentionKeywords)
 def attention(
@@ -36,13 +46,15 @@ def attention(
     v: Tensor,
     *,
     return_lse: bool = False,
+    return_max_scores: bool = False,
     out: Tensor | None = None,
     **options: Unpack[AttentionKeywords],
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | tuple[Tensor, ...]:
     """Exact attention over tensors of shape `(batch, length, heads, dim)`, in memory linear in the length.
 
     K and V may have fewer heads than Q, and V its own dim. A score is scaled, then capped, then gets ALiBi and
-    the bias, then is masked. Dropout follows the softmax. A query that sees no key has output 0 and LSE `-inf`.
+    the bias, then goes through `score_mod`, then is masked. Dropout follows the softmax. A query that sees no key
+    has output 0 and LSE `-inf`.
 
     Args:
         causal: Query `i`, which sits on key `d`, sees keys `j <= d`.
@@ -57,12 +69,17 @@ def attention(
         bias: Added to the scores, and differentiable. Broadcasts as `mask` does.
         alibi_slopes: `(heads,)` or `(batch, heads)`: adds `-slope * abs(d - j)`.
         sink_logits: `(heads,)`, differentiable: one more logit in the denominator, with no value.
+        score_mod: `score_mod(score, b, h, q_idx, kv_idx)` returns the new score, as in FlexAttention. The indices
+            count from each sequence's first token. Tensors that it captures get gradients.
+        mask_mod: `mask_mod(b, h, q_idx, kv_idx)` is True where visible. Tiles that it hides are skipped.
+        block_mask: PyTorch's `BlockMask`. Its own `mask_mod` applies in its partial blocks.
         dropout_p: The share of probabilities dropped, by PyTorch's generator.
         descale: Non-negative factors for fp8 `(q, k, v)`, each `None`, a number, or an fp32 tensor that
             broadcasts to `(sequences, kv heads)`.
         sequences: How the batch holds sequences of different lengths.
         return_lse: Also return each row's log-sum-exp, `(batch, heads, Lq)` or packed `(heads, tokens)`.
             It is differentiable.
+        return_max_scores: Also return, last, each row's largest visible score, shaped like the LSE.
         out: Receives the output, and is returned. It is refused if a gradient is needed, or if it overlaps an input.
         deterministic: Make gradients equal bit for bit from run to run. By default, as
             `torch.are_deterministic_algorithms_enabled()` says.
@@ -73,13 +90,14 @@ def attention(
         backend: `"hopper"`, `"triton"` or `"torch"`, which then runs or raises. By default, the fastest that can.
     """
     check_keywords("attention", options, _KEYWORDS)
+    if has_untraced(options):
+        results: Any = {"return_lse": return_lse, "return_max_scores": return_max_scores, "out": out}
+        return attention(q, k, v, **results, **with_traced(options, q))
     operands, settings = normalise(q, k, v, autocast=True, **options)
-    operands = with_fresh_dropout(operands, settings)
+    operands, settings = with_fresh_dropout(operands, settings), settings._replace(max_scores=bool(return_max_scores))
     if out is None:
-        out, lse = in_public_layout(operands, *attend(operands, settings))
-    else:
-        out, lse = attend_into(out, operands, settings)
-    return (out, lse) if return_lse else out
+        return as_requested(in_public_layout(operands, *attend(operands, settings)), return_lse)
+    return as_requested(attend_into(out, operands, settings), return_lse)
 
 
 @spelled_out(AttentionKeywords)
@@ -89,6 +107,7 @@ def explain(
     v: Tensor,
     *,
     return_lse: bool = False,
+    return_max_scores: bool = False,
     out: Tensor | None = None,
     **options: Unpack[AttentionKeywords],
 ) -> Explanation:

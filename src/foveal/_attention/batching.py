@@ -48,10 +48,11 @@ _FEATURES = {
 def forward_rule(operator: Callable[..., Any], size: int, *args: Any) -> tuple[Any, ...]:
     """Only here can it be seen whether a backward pass will follow, since a mapped tensor hides `requires_grad`."""
     operands, options, (keep_stats,) = unflattened(args)
-    trains = torch.is_grad_enabled() and any(
-        samples_of(operand, size).requires_grad for operand in operands[: len(_DIFFERENTIABLE)] if operand is not None
-    )
+    tensors = (*operands[: len(_DIFFERENTIABLE)], *(operands.captured or ()))
+    trains = torch.is_grad_enabled() and any(samples_of(x, size).requires_grad for x in tensors if x is not None)
     out, lse, stats = _mapped(operator, size, flattened(operands, options, keep_stats or trains), (), _RESULT)
+    if options.max_scores and not keep_stats:
+        return out, lse, Batched(stats.tensor[:, -1:])
     return out, lse, stats if keep_stats else None
 
 
@@ -64,6 +65,11 @@ def jvp_rule(operator: Callable[..., Any], size: int, *args: Any) -> tuple[Any, 
 
 def backward_rule(operator: Callable[..., Any], size: int, *args: Any) -> tuple[Any, ...]:
     return _mapped_gradients(operator, size, args, (_TOKENS, _ROWS, *_RESULT))
+
+
+def captured_rule(operator: Callable[..., Any], size: int, *args: Any) -> list[Any]:
+    """A score function reads the batch and the head, so its samples can be folded into neither."""
+    return list(one_by_one(operator, size, *args))
 
 
 def hvp_rule(operator: Callable[..., Any], size: int, *args: Any) -> tuple[Any, ...]:

@@ -24,8 +24,10 @@ from .._runtime import (
 from .._runtime.placeholder import as_meta
 from .backends import BACKENDS, HOPPER, TORCH, TORCH_HIGHER_ORDER, TRITON, TRITON_HIGHER_ORDER
 from .backends.hopper.support import is_mappable, suits_model
+from .checks import filled
 from .choice import Explanation
-from .problem import BackwardInputs, Call, DualResult, Gradients, Operands, Options, Result, Tangents
+from .mods.functions import check_captured
+from .problem import BackwardInputs, Call, DualResult, Gradients, Operands, Options, Result, Tangents, stats_planes
 
 
 def explanation(operands: Operands, options: Options) -> Explanation:
@@ -57,6 +59,30 @@ def backward(operands: Operands, options: Options, inputs: BackwardInputs, bias_
         sinks = operands.sink_logits
         dsink = call_eagerly(_sum_of_partials, dsink, sinks.dtype, like=lambda: sinks.new_empty(sinks.shape))
     return Gradients(dq, _summed_over_groups(dk, operands.k), _summed_over_groups(dv, operands.v), dbias, dsink)
+
+
+def captured_backward(
+    operands: Operands, options: Options, inputs: BackwardInputs, slots: tuple[int, ...]
+) -> list[Tensor]:
+    """The gradients of these captured tensors. Both GPU backends scatter them with the portable kernel's atomics."""
+    tensors = [operands.captured[slot] for slot in slots]
+    sums = [filled(operands.q, tensor.shape, 0, operands.lse_dtype) for tensor in tensors]
+    on_kernels = _backend_of(Call(operands, options, True)).launches_kernels
+    if on_kernels and not options.deterministic:
+        _launch(TRITON, "captured_backward", operands, options, inputs, slots, sums)
+    else:  # The kernels' statistics are in units of their own.
+        inputs = inputs._replace(stats=None) if on_kernels else inputs
+        TORCH.run("captured_backward", lambda *_: None, operands, options, inputs, slots, sums)
+    return [total.to(tensor.dtype) for total, tensor in zip(sums, tensors, strict=True)]
+
+
+def max_scores_of(stats: Tensor) -> Tensor:
+    """A copy, since the backward pass keeps `stats`."""
+    return call_eagerly(_last_plane, stats, like=lambda: stats.new_empty(stats.shape[1:]))
+
+
+def _last_plane(stats: Tensor) -> Tensor:
+    return stats[-1].clone()
 
 
 def jvp(operands: Operands, options: Options, tangents: Tangents) -> DualResult:
@@ -95,7 +121,8 @@ def empty_dual_result(operands: Operands, options: Options, tangents: Tangents) 
 
 def empty_result(operands: Operands, options: Options, keep_stats: bool) -> Result:
     q, lse_shape, lse_dtype = operands.q, operands.lse_shape, operands.lse_dtype
-    stats = q.new_empty((2, *lse_shape), dtype=lse_dtype) if keep_stats else None
+    planes = stats_planes(options, keep_stats)
+    stats = q.new_empty((planes, *lse_shape), dtype=lse_dtype) if planes else None
     return Result(
         q.new_empty(operands.out_shape, dtype=operands.out_dtype), q.new_empty(lse_shape, dtype=lse_dtype), stats
     )
@@ -108,7 +135,10 @@ def empty_gradients(operands: Operands, options: Options, inputs: Any, bias_grad
 
 def _backend_of(call: Call) -> Backend[Call]:
     backend = backend_for(BACKENDS, call, _named_backend(call, call.operands.q.plan.device))
-    return TORCH if call.has_no_scores else backend
+    if call.has_no_scores:
+        return TORCH
+    check_captured(call.operands)
+    return backend
 
 
 def _higher_order_backend(operands: Operands, options: Options) -> Backend[Call]:

@@ -17,13 +17,14 @@ import torch
 from torch import Tensor
 
 from .._runtime import Operator, planned
+from .._runtime.trees import leaves
 from . import batching, dispatch
 from .checks import check_differentiable, check_lengths
 from .problem import BackwardInputs, DualResult, Gradients, Operands, Options, Tangents
-from .schema import OWN_ARGUMENTS, arguments, flattened, unflattened
+from .schema import OWN_ARGUMENTS, arguments, flattened, save_operands, saved_operands, unflattened
 
 _TANGENTS = "Tensor q_tangent, Tensor k_tangent, Tensor v_tangent, Tensor? bias_tangent, Tensor? sink_tangent"
-_INPUTS = "Tensor dout, Tensor? dlse, Tensor out, Tensor lse, Tensor? stats"
+INPUTS = "Tensor dout, Tensor? dlse, Tensor out, Tensor lse, Tensor? stats"
 _GRADIENTS = "(Tensor, Tensor, Tensor, Tensor?, Tensor?)"
 _MOVING = len(Tangents._fields)
 _NO_GRADIENTS = Gradients._make([None] * _MOVING)
@@ -62,7 +63,7 @@ def forward_mode(args: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any,
 def _operand_tangents(tangents: tuple[Any, ...]) -> tuple[Any, ...]:
     moving = unflattened(tangents)[0]
     for name, tangent in zip(Operands._fields[_MOVING:], moving[_MOVING:], strict=True):
-        if tangent is not None:
+        if _any(*leaves(tangent)):
             raise NotImplementedError(f"attention has no forward-mode derivative in {name}: detach it")
     return moving[:_MOVING]
 
@@ -94,14 +95,9 @@ def _by_position(of_operands: Gradients, *of_own: Any) -> tuple[Any, ...]:
 
 def _save(ctx: Any, args: tuple[Any, ...], *results: Tensor) -> None:
     operands, ctx.options, own = unflattened(args)
-    ctx.save_for_backward(*operands, *[arg for arg in own if not isinstance(arg, bool)], *results)
+    save_operands(ctx, operands, *[arg for arg in own if not isinstance(arg, bool)], *results)
     ctx.wanted = {index for index, arg in enumerate(args) if isinstance(arg, Tensor) and arg.requires_grad}
     ctx.set_materialize_grads(False)
-
-
-def _saved(ctx: Any) -> tuple[Operands, tuple[Any, ...]]:
-    saved, count = ctx.saved_tensors, len(Operands._fields)
-    return Operands._make(saved[:count]), saved[count:]
 
 
 def _wanted(ctx: Any, first: int) -> Gradients:
@@ -127,7 +123,7 @@ def _save_jvp(ctx: Any, args: tuple[Any, ...], results: tuple[Tensor, ...]) -> N
 
 
 def _differentiate_jvp(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-    (operands, own), options, grad = _saved(ctx), ctx.options, DualResult(*grads)
+    (operands, own), options, grad = saved_operands(ctx), ctx.options, DualResult(*grads)
     tangents, dual = Tangents(*own[:_MOVING]), DualResult(*own[_MOVING:])
     operands_want, tangents_want = _wanted(ctx, 0), _wanted(ctx, OWN_ARGUMENTS)
     of_operands = of_tangents = _NO_GRADIENTS
@@ -168,14 +164,14 @@ def _fake_gradients(*args: Any) -> tuple[Tensor | None, ...]:
 
 
 def backward_operator(name: str, **rules: Any) -> Operator:
-    schema = f"{arguments(_INPUTS, 'bool bias_grad')} -> {_GRADIENTS}"
+    schema = f"{arguments(INPUTS, 'bool bias_grad')} -> {_GRADIENTS}"
     return Operator(name, schema, _run_backward, _fake_gradients, vmap=batching.backward_rule, **rules)
 
 
 def _differentiate_vjp(ctx: Any, *grads: Any) -> tuple[Any, ...]:
     if not _any(*grads):
         return ()
-    (operands, (dout, dlse, *_)), options, wants = _saved(ctx), ctx.options, _wanted(ctx, 0)
+    (operands, (dout, dlse, *_)), options, wants = saved_operands(ctx), ctx.options, _wanted(ctx, 0)
     tangents = _direction(operands, grads)
     dual = jvp(operands, options, tangents)
     of_operands = hvp(operands, options, tangents, dout, dlse, dual, wants.bias) if any(wants) else _NO_GRADIENTS
@@ -211,7 +207,7 @@ def _differentiate_hvp(ctx: Any, *grads: Any) -> tuple[Any, ...]:
     wants = _wanted(ctx, OWN_ARGUMENTS)
     if not (any(wants) and _any(*grads)):
         return ()
-    (operands, own), options = _saved(ctx), ctx.options
+    (operands, own), options = saved_operands(ctx), ctx.options
     tangents, (dout, dlse) = _direction(operands, grads), own[_MOVING : _MOVING + 2]
     dual = jvp(operands, options, tangents)
     return _by_position(_NO_GRADIENTS, *hvp(operands, options, tangents, dout, dlse, dual, wants.bias))
@@ -219,7 +215,7 @@ def _differentiate_hvp(ctx: Any, *grads: Any) -> tuple[Any, ...]:
 
 _hvp = Operator(
     "attention_hvp",
-    f"{arguments(_TANGENTS, _INPUTS, 'Tensor out_tangent, Tensor lse_tangent, bool bias_grad')} -> {_GRADIENTS}",
+    f"{arguments(_TANGENTS, INPUTS, 'Tensor out_tangent, Tensor lse_tangent, bool bias_grad')} -> {_GRADIENTS}",
     _run_hvp,
     _fake_gradients,
     save=lambda ctx, args, _: _save(ctx, args),

@@ -8,34 +8,37 @@ from torch import Tensor
 from .._runtime import Operator, check_out, composite_operator, fast_path, is_differentiated, planned, store_out
 from . import batching, dispatch, higher_order
 from .checks import check_differentiable, check_lengths
+from .mods.functions import score_function
 from .problem import BackwardInputs, Gradients, Operands, Options
-from .schema import arguments, flattened, unflattened
+from .schema import arguments, flattened, position_of, save_operands, saved_operands, unflattened
 
 
-def attend(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
-    """The output and the LSE, both differentiable."""
+def attend(operands: Operands, options: Options) -> tuple[Tensor, ...]:
+    """The output and the LSE, both differentiable, and with `max_scores` those too."""
     if hasattr(operands.q, "device_mesh") or hasattr(operands.k, "device_mesh"):
         from .dtensor import attend_sharded  # PyTorch's module is slow to import.
 
         return attend_sharded(attend, operands, options)
     if torch.jit.is_tracing():
+        if options.max_scores:
+            raise ValueError("torch.jit.trace cannot record return_max_scores: use torch.export")
         return _traceable(*flattened(operands, options))
     training = False
     if torch.is_grad_enabled():
-        for operand in operands[: len(Gradients._fields)]:
+        for operand in (*operands[: len(Gradients._fields)], *(operands.captured or ())):
             training = training or (operand is not None and operand.requires_grad)
     if training:
         check_differentiable(operands)
-    out, lse, _ = _forward(*flattened(operands, options, training))
-    return out, lse
+    out, lse, stats = _forward(*flattened(operands, options, training))
+    return (out, lse, dispatch.max_scores_of(stats)) if options.max_scores else (out, lse)
 
 
 @fast_path
-def attend_into(out: Tensor, operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
-    """`out`, filled, and the LSE, both in the public layout."""
-    check_attention_out(out, operands, dict(zip(Operands._fields, operands, strict=True)))
-    result, lse = in_public_layout(operands, *attend(operands, options))
-    return store_out(out, result), lse
+def attend_into(out: Tensor, operands: Operands, options: Options) -> tuple[Tensor, ...]:
+    """`out`, filled, and the other results of `attend`, all in the public layout."""
+    check_attention_out(out, operands, operands.by_name)
+    result, *rows = in_public_layout(operands, *attend(operands, options))
+    return store_out(out, result), *rows
 
 
 def check_attention_out(out: Any, operands: Operands, inputs: dict[str, Any]) -> None:
@@ -50,9 +53,15 @@ def attend_backward(operands: Operands, options: Options, inputs: BackwardInputs
     return Gradients(*_backward(*flattened(operands, options, *inputs, bias_grad)))
 
 
-def in_public_layout(operands: Operands, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+def in_public_layout(operands: Operands, *results: Tensor) -> tuple[Tensor, ...]:
     """Packed results have no batch axis."""
-    return (out, lse) if operands.cu_seqlens_q is None else (out.squeeze(0), lse.squeeze(0))
+    return results if operands.cu_seqlens_q is None else tuple([result.squeeze(0) for result in results])
+
+
+def as_requested(results: tuple[Tensor, ...], return_lse: bool) -> Any:
+    """The output alone, or a tuple of it and whatever else the caller asked for."""
+    kept = results if return_lse else (results[0], *results[2:])
+    return kept if len(kept) > 1 else kept[0]
 
 
 @planned
@@ -67,10 +76,22 @@ def _fake_forward(*args: Any) -> tuple[Tensor | None, ...]:
     return tuple(dispatch.empty_result(operands, options, keep_stats))
 
 
+@planned
+def _run_captured_backward(*args: Any) -> list[Tensor]:
+    operands, options, (*inputs, slots) = unflattened(args)
+    return dispatch.captured_backward(operands, options, BackwardInputs(*inputs), tuple(map(int, slots)))
+
+
+def _fake_captured_backward(*args: Any) -> list[Tensor]:
+    operands, _, (*_, slots) = unflattened(args)
+    return [operands.captured[slot].new_empty(operands.captured[slot].shape) for slot in slots]
+
+
 def _save(ctx: Any, args: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
     operands, ctx.options, _ = unflattened(args)
     ctx.bias_grad = operands.bias is not None and operands.bias.requires_grad
-    ctx.save_for_backward(*operands, *outputs)
+    ctx.captured_grads = [tensor.requires_grad for tensor in operands.captured or ()]
+    save_operands(ctx, operands, *outputs)
     ctx.set_materialize_grads(False)
     if outputs[2] is not None:
         ctx.mark_non_differentiable(outputs[2])
@@ -79,10 +100,22 @@ def _save(ctx: Any, args: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any) -> tuple[Any, ...]:
     if dout is None and dlse is None:
         return ()
-    *saved, out, lse, stats = ctx.saved_tensors
+    operands, (out, lse, stats) = saved_operands(ctx)
     inputs = BackwardInputs(torch.zeros_like(out) if dout is None else dout, dlse, out, lse, stats)
     backward = higher_order.vjp if is_differentiated() else attend_backward
-    return backward(Operands._make(saved), ctx.options, inputs, ctx.bias_grad)
+    gradients = backward(operands, ctx.options, inputs, ctx.bias_grad)
+    if not any(ctx.captured_grads):
+        return gradients
+    others = [None] * (position_of("captured", 1) - len(gradients))
+    return *gradients, *others, _captured_gradients(operands, ctx.options, inputs, ctx.captured_grads)
+
+
+def _captured_gradients(operands: Operands, options: Options, inputs: BackwardInputs, wanted: list[bool]) -> list[Any]:
+    """Only a score function's tensors have any."""
+    function = score_function(operands, options)
+    slots = [slot for slot in range(0 if function is None else len(function.tensors)) if wanted[slot]]
+    found = _captured_backward(*flattened(operands, options, *inputs, slots)) if slots else []
+    return [found[slots.index(slot)] if slot in slots else None for slot in range(len(wanted))]
 
 
 _forward = Operator(
@@ -102,3 +135,10 @@ _traceable = composite_operator(
 )
 # Its callers may pass any output and LSE, so unlike `higher_order.vjp` it cannot be differentiated.
 _backward = higher_order.backward_operator("attention_backward")
+_captured_backward = Operator(
+    "attention_captured_backward",
+    f"{arguments(higher_order.INPUTS, 'int[] slots')} -> Tensor[]",
+    _run_captured_backward,
+    _fake_captured_backward,
+    vmap=batching.captured_rule,
+)

@@ -11,6 +11,7 @@ from .._runtime import autocast_inputs
 from .._runtime.checks import FLOATS, checked_count, checked_real
 from . import checks
 from .backends import BACKENDS
+from .mods.functions import with_functions
 from .problem import MAX_LENGTH, WHOLE_GPU, Operands, Options
 from .sequences import Packed, Padded, Paged
 
@@ -37,6 +38,9 @@ class ScoreKeywords(TypedDict, total=False):
     bias: Tensor | None
     alibi_slopes: Tensor | None
     sink_logits: Tensor | None
+    score_mod: Callable[..., Tensor] | None
+    mask_mod: Callable[..., Tensor] | None
+    block_mask: Any
     descale: Descale | None
     batch_invariant: bool
     sm_margin: int | None
@@ -83,6 +87,9 @@ def with_options(
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     sink_logits: Tensor | None = None,
+    score_mod: Callable[..., Tensor] | None = None,
+    mask_mod: Callable[..., Tensor] | None = None,
+    block_mask: Any = None,
     dropout_p: float = 0.0,
     descale: Descale | None = None,
     max_seqlen_q: int | None = None,
@@ -114,7 +121,7 @@ def with_options(
         raise ValueError(f"dropout_p must lie between 0 and 1, got {dropout_p}")
     if backend is not None and backend not in _BACKEND_NAMES:
         raise ValueError(f"backend must be one of {_BACKEND_NAMES} or None, got {backend!r}")
-    return operands, Options(
+    options = Options(
         scale=checks.default_scale(operands) if scale is None else checked_real("scale", scale),
         left=left,
         right=right,
@@ -130,6 +137,9 @@ def with_options(
         backend=str(backend or ""),
         sm_margin=WHOLE_GPU if sm_margin is None else checked_count("sm_margin", sm_margin, 0),
     )
+    if score_mod is None and mask_mod is None and block_mask is None:
+        return operands, options
+    return with_functions(operands, options, score_mod, mask_mod, block_mask, over_cache)
 
 
 def check_keywords(function: str, given: Iterable[str], known: tuple[str, ...]) -> None:

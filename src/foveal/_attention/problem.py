@@ -16,6 +16,7 @@ FEW_SEQUENCES = 4
 FEW_ROWS = 8192  # queries times heads, which leave most of a card idle unless their keys are split
 LONG_CACHE = 2048
 FP8 = torch.float8_e4m3fn
+FUNCTION_FEATURES = {"score_mod", "mask_mod", "block_mod", "captured", "integers", "block_mask", "block_shape"}
 _HINTS = {"max_queries", "backend", "sm_margin"}  # These change results only by rounding.
 
 
@@ -45,6 +46,8 @@ class Operands(NamedTuple):
     k_start: Any = None
     page_table: Any = None  # (sequences, pages of each)
     cache_rows: Any = None  # (sequences,): the batch index in k and v of each sequence
+    captured: Any = None  # a list: the tensors of score_mod, then of mask_mod, then of block_mod
+    block_mask: Any = None  # a list: counts (sequences or 1, H or 1, rows) and indices, of partial and of full blocks
 
     @property
     def sequences(self) -> int:
@@ -55,6 +58,14 @@ class Operands(NamedTuple):
         """Whether sequences may differ in their lengths."""
         bounds = (self.cu_seqlens_q, self.cu_seqlens_k, self.q_lengths, self.k_lengths, self.k_start)
         return any(bound is not None for bound in bounds)
+
+    @property
+    def by_name(self) -> dict[str, Any]:
+        """With an entry of its own for each tensor in a list."""
+        named = dict(zip(self._fields, self, strict=True))
+        for name in ("captured", "block_mask"):
+            named.update({f"{name}[{index}]": tensor for index, tensor in enumerate(named.pop(name) or ())})
+        return named
 
     @property
     def key_positions(self) -> int:
@@ -94,6 +105,16 @@ class Options(NamedTuple):
     batch_invariant: bool = False
     mask_of_new_keys: bool = False  # the mask's columns are the queries' own keys, and earlier keys are visible
     sm_margin: int = WHOLE_GPU  # the SMs that are left to other streams; with 0 those run too, on any that they get
+    score_mod: str = ""  # a graph: see mods/graph.py
+    mask_mod: str = ""
+    block_mod: str = ""  # the mask function of the block mask
+    integers: Any = None  # a list: those that the functions read, in the order of `captured`
+    block_shape: Any = None  # a list: a block's queries and keys, and the keys that the block mask spans
+    max_scores: bool = False
+
+    @property
+    def has_mask_function(self) -> bool:
+        return bool(self.mask_mod) or self.block_shape is not None
 
     @property
     def shares_gpu(self) -> bool:
@@ -124,6 +145,7 @@ class Result(NamedTuple):
     lse: Any
     # (2, B, H, Lq), or None if no backward pass will follow: row_max and log(row_sum), in the backend's own units.
     # They are kept apart because the LSE, their sum, would round away the second when the first is huge.
+    # With `max_scores` there is one more plane, the last, which holds them.
     stats: Any
 
 
@@ -165,6 +187,10 @@ class DualResult(NamedTuple):
     stats: Any
     out_tangent: Any
     lse_tangent: Any
+
+
+def stats_planes(options: Options, keep_stats: bool) -> int:
+    return 2 * keep_stats + options.max_scores
 
 
 def longest_sequence(operands: Operands, options: Options) -> int:

@@ -9,12 +9,17 @@ from typing import Any
 from .problem import Operands, Options
 
 # Append a new field of `Operands` or `Options` here, and to the end of its record.
-ADDED: tuple[str, ...] = ("overfull", "batch_invariant", "mask_of_new_keys", "sm_margin")
+ADDED: tuple[str, ...] = (
+    "overfull", "batch_invariant", "mask_of_new_keys", "sm_margin",
+    "captured", "block_mask", "score_mod", "mask_mod", "block_mod", "integers", "block_shape", "max_scores",
+)  # fmt: skip
 
 _OPERANDS = len([name for name in Operands._fields if name not in ADDED])
 _OPTIONS = len([name for name in Options._fields if name not in ADDED])
 OWN_ARGUMENTS = _OPERANDS + _OPTIONS  # the position of the first
 _TYPES = {int: "SymInt", float: "float", bool: "bool", str: "str"}
+_LISTS = {"captured": "Tensor", "block_mask": "Tensor", "integers": "SymInt", "block_shape": "SymInt"}
+_SINGLE_TENSORS = Operands._fields.index("captured")  # The fields from there on are lists.
 _ADDED_OPERANDS = [ADDED.index(name) - len(ADDED) for name in Operands._fields[_OPERANDS:]]
 _ADDED_OPTIONS = [ADDED.index(name) - len(ADDED) for name in Options._fields[_OPTIONS:]]
 
@@ -27,6 +32,8 @@ def arguments(*own: str) -> str:
 
 
 def _declaration(name: str) -> str:
+    if name in _LISTS:
+        return f"{_LISTS[name]}[]? {name}"
     if name in Options._fields:
         return f"{_TYPES[Options.__annotations__[name]]} {name}"
     return f"Tensor? {name}" if name in Operands._field_defaults else f"Tensor {name}"
@@ -37,9 +44,28 @@ def flattened(operands: Operands, options: Options, *own: Any) -> tuple[Any, ...
     return *operands[:_OPERANDS], *options[:_OPTIONS], *own, *added
 
 
+def position_of(name: str, own: int) -> int:
+    """Of an added field, among the arguments of an operator that has so many of its own."""
+    return OWN_ARGUMENTS + own + ADDED.index(name)
+
+
 def unflattened(args: tuple[Any, ...]) -> tuple[Operands, Options, tuple[Any, ...]]:
     """The records, and the operator's own arguments."""
     own = _OPERANDS + _OPTIONS
     operands = Operands(*args[:_OPERANDS], *[args[index] for index in _ADDED_OPERANDS])
     options = Options(*args[_OPERANDS:own], *[args[index] for index in _ADDED_OPTIONS])
     return operands, options, args[own : len(args) - len(ADDED)]
+
+
+def save_operands(ctx: Any, operands: Operands, *others: Any) -> None:
+    """Autograd saves only single tensors, so the lists are spread out."""
+    captured, block_mask = operands.captured or (), operands.block_mask or ()
+    ctx.list_ends = _SINGLE_TENSORS + len(captured), _SINGLE_TENSORS + len(captured) + len(block_mask)
+    ctx.save_for_backward(*operands[:_SINGLE_TENSORS], *captured, *block_mask, *others)
+
+
+def saved_operands(ctx: Any) -> tuple[Operands, tuple[Any, ...]]:
+    """What `save_operands` was given."""
+    saved, (middle, end) = ctx.saved_tensors, ctx.list_ends
+    lists = list(saved[_SINGLE_TENSORS:middle]) or None, list(saved[middle:end]) or None
+    return Operands._make(saved[:_SINGLE_TENSORS] + lists), saved[end:]

@@ -1,6 +1,8 @@
 """Attention as it is defined: whole score matrices, one sequence at a time, differentiated by autograd."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,6 +29,9 @@ def reference_attention(
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     sink_logits: Tensor | None = None,
+    score_mod: Callable[..., Tensor] | None = None,
+    mask_mod: Callable[..., Tensor] | None = None,
+    block_mask: Any = None,
     dropout_p: float = 0.0,
     descale: tuple[Tensor | float | None, Tensor | float | None, Tensor | float | None] | None = None,
     sequences: Any = None,
@@ -86,6 +91,11 @@ def reference_attention(
             visible = _visible(d, j, causal, window, sink_tokens, chunk)
             if mask is not None:
                 visible = visible & mask.expand(grid)[block]
+            indices = _indices(span.sequences, heads, len(d), len(j), q.device)
+            if mask_mod is not None:
+                visible = visible & mask_mod(*indices)
+            if block_mask is not None:
+                visible = visible & _in_blocks(block_mask, *indices)
             # A token that takes part in no pair may hold anything.
             q_n = q_n.where(visible.any(-1)[..., None], 0)
             k_n, v_n = (t.where(visible.any(-2)[..., None], 0) for t in (k_n, v_n))
@@ -98,6 +108,9 @@ def reference_attention(
                 scores = scores - (slopes.to(lse.dtype)[..., None, None] * (d - j).abs()).to(precision)
             if bias is not None:
                 scores = scores + bias.expand(grid)[block]
+            if score_mod is not None:
+                modified = score_mod(scores.where(visible, 0).to(lse.dtype), *indices)
+                scores = modified.expand(scores.shape).to(precision) + scores.flatten()[:0].sum()
             probs, row_lse = _softmax(scores.where(visible, -math.inf), sink_logits, lse.dtype)
             probs = probs.to(precision)
 
@@ -142,6 +155,28 @@ def _visible(d: Tensor, j: Tensor, causal: bool, window: Any, sink_tokens: int, 
     if chunk is not None:
         visible &= j // chunk == d // chunk
     return visible
+
+
+def _indices(sequences: slice, heads: int, queries: int, keys: int, device: torch.device) -> list[Tensor]:
+    """`b`, `h`, `q_idx` and `kv_idx`, each along an axis of its own. So a function must index every axis at once."""
+    ranges = ((sequences.start, sequences.stop), (0, heads), (0, queries), (0, keys))
+    indices = (torch.arange(*bounds, dtype=torch.int32, device=device) for bounds in ranges)
+    return [index[:, None, None, None].movedim(0, axis) for axis, index in enumerate(indices)]
+
+
+def _in_blocks(block_mask: Any, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+    rows, columns = q_idx // block_mask.BLOCK_SIZE[0], kv_idx // block_mask.BLOCK_SIZE[1]
+
+    def is_listed(counts: Tensor, indices: Tensor) -> Tensor:
+        counts, indices = counts[(None,) * (3 - counts.ndim)], indices[(None,) * (4 - indices.ndim)]
+        place = (b % counts.shape[0], h % counts.shape[1], rows)
+        matches = ((indices[..., n][place] == columns) & (n < counts[place]) for n in range(indices.shape[3]))
+        return functools.reduce(torch.logical_or, matches)
+
+    visible = is_listed(block_mask.kv_num_blocks, block_mask.kv_indices) & block_mask.mask_mod(b, h, q_idx, kv_idx)
+    if block_mask.full_kv_indices is None:
+        return visible
+    return visible | is_listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices)
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ..._runtime import fast_path, store_out
-from ..op import attend, attend_into, check_attention_out, in_public_layout
+from ..mods.api import has_untraced, with_traced
+from ..op import as_requested, attend, attend_into, check_attention_out, in_public_layout
 from ..options import ScoreKeywords, check_keywords, spelled_out, with_options
 from . import checks
 from .backends import torch as torch_backend
@@ -38,18 +39,24 @@ _PUBLIC_NAMES = {"k": "k_cache", "v": "v_cache", "new_k": "k", "new_v": "v"}
 @overload
 def attention_with_cache(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor | int | None,
-    *, return_lse: Literal[False] = False, **options: Unpack[CacheKeywords],
+    *, return_lse: Literal[False] = False, return_max_scores: Literal[False] = False,
+    **options: Unpack[CacheKeywords],
 ) -> Tensor: ...  # fmt: skip
 @overload
 def attention_with_cache(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor | int | None,
-    *, return_lse: Literal[True], **options: Unpack[CacheKeywords],
+    *, return_lse: Literal[True], return_max_scores: Literal[False] = False, **options: Unpack[CacheKeywords],
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 @overload
 def attention_with_cache(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor | int | None,
-    *, return_lse: bool, **options: Unpack[CacheKeywords],
+    *, return_lse: bool, return_max_scores: Literal[False] = False, **options: Unpack[CacheKeywords],
 ) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def attention_with_cache(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor | int | None,
+    *, return_lse: bool = False, return_max_scores: bool, **options: Unpack[CacheKeywords],
+) -> Any: ...  # fmt: skip
 @fast_path
 @spelled_out(ScoreKeywords)
 def attention_with_cache(
@@ -71,9 +78,10 @@ def attention_with_cache(
     rotary_start: Tensor | None = None,
     rotary_positions: Tensor | None = None,
     return_lse: bool = False,
+    return_max_scores: bool = False,
     out: Tensor | None = None,
     **options: Unpack[ScoreKeywords],
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | tuple[Tensor, ...]:
     """Write `k` and `v` into the caches, in place, and attend over all that they then hold. There is no backward pass.
 
     The other options, and the results, are those of `foveal.attention`.
@@ -101,26 +109,32 @@ def attention_with_cache(
             a tree of draft tokens. The keys still go to consecutive slots.
     """
     check_keywords("attention_with_cache", options, _SCORE_KEYWORDS)
+    if has_untraced(options):
+        return attention_with_cache(
+            q, k_cache, v_cache, lengths, k=k, v=v, page_table=page_table, cache_rows=cache_rows, k_start=k_start,
+            cu_seqlens_q=cu_seqlens_q, cu_seqlens_new=cu_seqlens_new, max_seqlen_q=max_seqlen_q, rotary=rotary,
+            rotary_interleaved=rotary_interleaved, rotary_start=rotary_start, rotary_positions=rotary_positions,
+            return_lse=return_lse, return_max_scores=return_max_scores, out=out, **with_traced(options, q),
+        )  # fmt: skip
     checks.check_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
     q, k, v = checks.autocast_for(k_cache, q), checks.autocast_for(k_cache, k), checks.autocast_for(k_cache, v)
     operands = checks.check_layout(q, k_cache, v_cache, cu_seqlens_q, page_table, cache_rows, k_start)
     operands, settings = with_options(operands, True, max_seqlen_q=max_seqlen_q, deterministic=False, **options)
+    settings = settings._replace(max_scores=bool(return_max_scores))
     new = checks.checked_new_tokens(
         operands, lengths, k, v, cu_seqlens_new, rotary, rotary_start, rotary_interleaved, rotary_positions
     )
-    checks.check_no_gradients("attention_with_cache", (*operands, *new))
+    inputs = {**operands.by_name, **dict(zip(new._fields, new, strict=True))}
+    checks.check_no_gradients("attention_with_cache", tuple(inputs.values()))
     if out is not None:
-        names = [_PUBLIC_NAMES.get(name, name) for name in (*operands._fields, *new._fields)]
-        check_attention_out(out, operands, dict(zip(names, (*operands, *new), strict=True)))
+        check_attention_out(out, operands, {_PUBLIC_NAMES.get(name, name): value for name, value in inputs.items()})
     if k is not None:
-        result, lse = append_and_attend(operands, settings, new)
+        results = append_and_attend(operands, settings, new)
     else:
         filled = None if new.lengths is None else checks.beside_cache(new.lengths, operands)
-        result, lse = attend(operands._replace(k_lengths=filled), settings)
-    result, lse = in_public_layout(operands, result, lse)
-    if out is not None:
-        result = store_out(out, result)
-    return (result, lse) if return_lse else result
+        results = attend(operands._replace(k_lengths=filled), settings)
+    result, *rows = in_public_layout(operands, *results)
+    return as_requested((result if out is None else store_out(out, result), *rows), return_lse)
 
 
 def append(
@@ -160,7 +174,7 @@ def attend_appended(
     cu_seqlens_q: Tensor | None,
     out: Tensor | None,
     **options: Any,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """The second half, given the lengths from `append`. If tokens were dropped, the others keep their positions."""
     operands = checks.check_layout(q, k_cache, v_cache, cu_seqlens_q, page_table, cache_rows, k_start)
     operands, settings = with_options(operands._replace(k_lengths=ends), deterministic=False, **options)

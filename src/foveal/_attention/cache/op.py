@@ -9,7 +9,7 @@ from ..._runtime import Operator, backend_for, call_eagerly, planned
 from ..._runtime.torch_internals import increment_version
 from .. import dispatch
 from ..checks import check_lengths
-from ..problem import Operands, Options
+from ..problem import Operands, Options, Result
 from ..schema import arguments, flattened, unflattened
 from .backends import BACKENDS
 from .checks import check_latent, with_room
@@ -21,13 +21,14 @@ _ARGUMENTS = arguments(
 ).replace("Tensor k, Tensor v,", "Tensor(a!) k, Tensor(b!) v,")
 
 
-def append_and_attend(operands: Operands, options: Options, new: NewTokens) -> tuple[Tensor, Tensor]:
+def append_and_attend(operands: Operands, options: Options, new: NewTokens) -> tuple[Tensor, ...]:
     latent = new.new_v is None  # The schema has always required V, so K stands in for it.
-    return _operator(*flattened(operands, options, *(new._replace(new_v=new.new_k) if latent else new), latent))
+    operator = _operator_with_max_scores if options.max_scores else _operator
+    return operator(*flattened(operands, options, *(new._replace(new_v=new.new_k) if latent else new), latent))
 
 
 @planned
-def _run(*args: Any) -> tuple[Tensor, Tensor]:
+def _run(*args: Any) -> tuple[Tensor, ...]:
     operands, options, (*own, latent) = unflattened(args)
     check_lengths(operands)
     new = with_room(operands, NewTokens(*own))
@@ -37,9 +38,13 @@ def _run(*args: Any) -> tuple[Tensor, Tensor]:
     backend = backend_for(BACKENDS, Append(operands, options, new))
     rotated, ends = backend.run("append", _empty_appended, operands, new, queries_advance(options))
     filled = operands._replace(q=operands.q if rotated is None else rotated, k_lengths=ends)
-    out, lse, _ = dispatch.forward(filled, options._replace(overfull=not operands.k.is_cpu), False)
+    result = dispatch.forward(filled, options._replace(overfull=not operands.k.is_cpu), False)
     call_eagerly(increment_version, (operands.k, operands.v))
-    return out, lse
+    return _results(result)
+
+
+def _results(result: Result) -> tuple[Tensor, ...]:
+    return result[:2] if result.stats is None else (result.out, result.lse, result.stats.squeeze(0))
 
 
 def _empty_appended(operands: Operands, new: NewTokens, advance: bool) -> tuple[Tensor | None, Tensor]:
@@ -47,9 +52,9 @@ def _empty_appended(operands: Operands, new: NewTokens, advance: bool) -> tuple[
     return None if new.cos is None else q.new_empty(q.shape), q.new_empty((operands.sequences,), dtype=torch.int32)
 
 
-def _fake(*args: Any) -> tuple[Tensor, Tensor]:
+def _fake(*args: Any) -> tuple[Tensor, ...]:
     operands, options, _ = unflattened(args)
-    return dispatch.empty_result(operands, options, False)[:2]
+    return _results(dispatch.empty_result(operands, options, False))
 
 
 @planned
@@ -69,3 +74,7 @@ write_by_slots = Operator(
     lambda *_: None,
 )
 _operator = Operator("attention_with_cache", f"{_ARGUMENTS} -> (Tensor, Tensor)", _run, _fake)
+# Exported programs fix the results of the first.
+_operator_with_max_scores = Operator(
+    "attention_with_cache_and_max_scores", f"{_ARGUMENTS} -> (Tensor, Tensor, Tensor)", _run, _fake
+)

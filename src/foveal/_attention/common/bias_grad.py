@@ -16,7 +16,16 @@ from .bwd_preprocess import load_row_stats, row_stats_offset
 from .mask import Positions, apply_mask, key_bounds
 from .params import view
 from .records import Config, Params, RowStats, View
-from .scores import apply_bias, apply_dropout, apply_softcap, get_scales, recompute_p, softmax_backward
+from .scores import (
+    apply_bias,
+    apply_dropout,
+    apply_score_mod,
+    apply_softcap,
+    get_scales,
+    recompute_p,
+    score_mod_backward,
+    softmax_backward,
+)
 from .seqlen import SeqlenInfo, get_seqlen_info
 from .tangents import SecondOrder, Side, backward_tangents, load_dual_stats
 
@@ -59,9 +68,11 @@ def _tile_gradient(
     else:
         tanh = apply_softcap(tiles.matmul_nt(queries, keys, cfg), scales, params, cfg)
         scores = apply_bias(tanh, None, pos_2d, seqlen, scales, params)
+        scores, slope, _ = apply_score_mod(scores, pos_2d, seqlen, params, cfg)
         p = recompute_p(apply_mask(scores, pos_2d, seqlen, params, cfg) - row_max, lse_log2, scales, cfg)
         p_dropped = apply_dropout(p, (), pos_2d, seqlen, params, cfg)
         ds = softmax_backward(p, p_dropped, tiles.matmul_nt(douts, values, cfg), delta, params)
+        ds = score_mod_backward(ds, p, slope, params, cfg)
     return tl.where(valid_q[:, None] & valid_k[None, :], ds, 0.0)
 
 

@@ -4,15 +4,19 @@ A list holds its length, then an entry for each block: twice the block's number,
 """
 
 import math
+from dataclasses import replace
 
 import torch
 import triton
 import triton.language as tl
 
-from ..._runtime import Int64, Plan, cdiv, maximum
-from ..problem import Operands
+from ..._runtime import Int64, Plan, cdiv, maximum, minimum, next_power_of_2
+from ..mods.functions import Function, mask_function
+from ..problem import Operands, Options
 from .mask import Positions, block_at, block_list_offset, load_score_tensor, local_block_range
-from .records import BlockLists, Config, Params, Schedule
+from .mod_lists import build_mod_lists
+from .mod_source import bounds_function
+from .records import BlockLists, Config, Params, Schedule, common_config
 from .seqlen import get_seqlen_info
 from .tile_scheduler import get_work_tile, query_and_head
 
@@ -46,31 +50,50 @@ def build_block_lists(block_lists: BlockLists, params: Params, schedule: Schedul
 
 
 def plan_block_lists(
-    plan: Plan, operands: Operands, params: Params, schedule: Schedule, cfg: Config
+    plan: Plan, operands: Operands, options: Options, params: Params, schedule: Schedule, cfg: Config
 ) -> BlockLists | None:
     """Launch the kernel that builds the lists for this tiling, or return None if there are to be none.
 
     Lists are quadratic in the length. A broadcast mask is not, so it gets none that would outgrow it and the queries.
+    Those of a mask function have a capacity instead.
     """
-    if params.mask is None or params.mask.of_new_keys:
+    function = mask_function(operands, options)
+    if function is None and (params.mask is None or params.mask.of_new_keys):
         return None
+    by_sequence, by_head = _varies_along(0, "b", operands, function), _varies_along(1, "h", operands, function)
     heads_per_block = 1 if cfg.kv_outer else schedule.heads_per_block
-    heads = cdiv(operands.mask.shape[1], heads_per_block)
     packed = (operands.cu_seqlens_k if cfg.kv_outer else operands.cu_seqlens_q) is not None
-    sequences = 1 if packed or (operands.mask.shape[0] == 1 and not operands.ragged) else operands.sequences
-    length = 1 + cdiv(operands.q.shape[1] if cfg.kv_outer else operands.key_positions, cfg.tile_inner)
+    sequences = operands.sequences if not packed and (by_sequence or operands.ragged) else 1
     # Lists are indexed by query head, so of the heads that share a tile only the first uses its list.
-    shape = (sequences, operands.mask.shape[1], schedule.tiles, length)
-    if math.prod(shape) > _most_entries(operands):
+    lists = (sequences, params.heads if by_head else 1, schedule.tiles)
+    length = cdiv(operands.q.shape[1] if cfg.kv_outer else operands.key_positions, cfg.tile_inner)
+    if function is not None:
+        affordable = maximum(math.prod(operands.q.shape) // 8, SMALL)
+        length = minimum(length + 1, maximum(affordable // math.prod(lists), 1))
+    shape = (*lists, 1 + length)
+    if function is None and math.prod(shape) > _most_entries(operands):
         return None
     strides = [Int64(math.prod(shape[axis + 1 :]) if shape[axis] > 1 else 0) for axis in range(3)]
     block_lists = BlockLists(plan.empty(shape, torch.int32), *strides)
+    heads = cdiv(lists[1], heads_per_block)
     total = sequences * heads * schedule.tiles
     schedule = Schedule(
         total, schedule.tiles, heads, heads_per_block, swizzled_heads=heads - 1 if packed else sequences * heads
     )
-    plan.launch(build_block_lists, (total,), block_lists, params, schedule, cfg, num_warps=8)
+    if function is None:
+        plan.launch(build_block_lists, (total,), block_lists, params, schedule, cfg, num_warps=8)
+        return block_lists
+    block_lists, rows = block_lists._replace(capacity=length), next_power_of_2(cfg.tile_outer)
+    cfg = replace(common_config(cfg), score_mod=None, mask_bounds=bounds_function(function.graph, cfg.pack_gqa > 1))
+    params = params._replace(score_mod=None)
+    plan.launch(build_mod_lists, (total,), block_lists, params, schedule, rows, cfg, num_warps=8)
     return block_lists
+
+
+def _varies_along(axis: int, index: str, operands: Operands, function: Function | None) -> bool:
+    tensors = (operands.mask, operands.block_mask and operands.block_mask[0])
+    in_tensors = any(tensor is not None and tensor.shape[axis] > 1 for tensor in tensors)
+    return in_tensors or (function is not None and function.graph.reads(index))
 
 
 def _most_entries(operands: Operands) -> int:

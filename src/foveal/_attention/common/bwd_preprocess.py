@@ -181,7 +181,8 @@ def plan_bwd_preprocess(
 ) -> tuple[RowStats, Buffer | None]:
     """Return the statistics, and the partial sums of the sink logits' gradient, `(parts, H)`."""
     batch, heads, _ = operands.lse_shape
-    cfg = replace(cfg, tile_outer=STATS_PADDING.value, tile_inner=0, kv_outer=False)
+    cfg = replace(cfg, tile_outer=STATS_PADDING.value, tile_inner=0, kv_outer=False, score_mod=None, mask_mod=None)
+    params = params._replace(score_mod=None, mask_mod=None, block_table=None)  # A new function compiles nothing here.
     schedule = make_schedule(operands, cfg)._replace(swizzled_heads=0)
     rows = schedule.tiles * STATS_PADDING.value
     if params.compact_stats:  # One more tile keeps the last sequence's loads inside the tensor.

@@ -37,6 +37,8 @@ def store_row_outputs(
     """Store (M,) values for the rows that lie inside the sequence."""
     index, valid = row_index(query, head, seqlen, params), query < seqlen.q_length
     tl.store(row_outputs.lse + index, row_values.lse, valid)
+    if row_outputs.max_score is not None:
+        tl.store(row_outputs.max_score + index, row_values.max_score, valid)
     if keeps_stats(row_outputs):
         tl.store(row_outputs.row_max + index, row_values.row_max, valid)
         tl.store(row_outputs.log_sum + index, row_values.log_sum, valid)

@@ -51,6 +51,8 @@ def fill_rows(
         for head in range(params.heads):
             index = (batch.to(tl.int64) * params.heads + head) * total + rows
             tl.store(row_outputs.lse + index, float("-inf"), padding)
+            if row_outputs.max_score is not None:
+                tl.store(row_outputs.max_score + index, float("-inf"), padding)
             if keeps_stats(row_outputs):
                 tl.store(row_outputs.row_max + index, 0.0, padding)
                 tl.store(row_outputs.log_sum + index, float("inf"), padding)

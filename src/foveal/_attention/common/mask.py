@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .records import BlockLists, LocalMask, Params, ScoreTensor, SeqlenParams
+from .records import BlockLists, BlockTable, LocalMask, Params, ScoreTensor, SeqlenParams
 from .seqlen import SeqlenInfo, clamp_unsigned
 from .tile_scheduler import WorkTile, outer_first_block
 
@@ -128,7 +128,7 @@ def get_block_range(
 ) -> BlockRange:
     """Return the inner blocks that a work tile visits, from its block list if there is one."""
     blocks = local_block_range(work.block * cfg.tile_outer, cfg.tile_outer, seqlen, params.local, cfg)
-    if params.mask is None:
+    if params.mask is None and params.mask_mod is None:
         return blocks
     elif block_lists is None:  # Every block that the mask spans then needs masking.
         stop = tl.minimum(blocks.unmasked_stop, seqlen.diagonal) if params.mask.of_new_keys else blocks.first * 0
@@ -139,7 +139,8 @@ def get_block_range(
             block_list_offset(block_lists, work, head, params.seqlens, cfg),
             tl.maximum(inner_length - 1, 0) // cfg.tile_inner,
         )
-        count = clamp_unsigned(tl.load(block_lists.lists + block_list.offset), blocks.count).to(tl.int32)
+        most = block_list.last_block + 1 if cfg.has_mask_mod else blocks.count
+        count = clamp_unsigned(tl.load(block_lists.lists + block_list.offset), most).to(tl.int32)
         return BlockRange(
             count, blocks.sink_blocks, blocks.first, blocks.unmasked_start, blocks.unmasked_stop, block_list
         )
@@ -175,7 +176,10 @@ def block_at(blocks: BlockRange, step: tl.tensor, block_lists: BlockLists, cfg: 
         start = tl.where(step < blocks.sink_blocks, step, blocks.first + step - blocks.sink_blocks) * cfg.tile_inner
         return start, (start < blocks.unmasked_start) | (start + cfg.tile_inner > blocks.unmasked_stop)
     else:
-        entry = tl.load(block_lists.lists + blocks.block_list.offset + 1 + step)
+        place = tl.minimum(step, block_lists.capacity - 1) if cfg.has_mask_mod else step
+        entry = tl.load(block_lists.lists + blocks.block_list.offset + 1 + place)
+        if cfg.has_mask_mod:  # The last entry of a list that has overflowed begins a run.
+            entry += 2 * (step - place)
         return clamp_unsigned(entry >> 1, blocks.block_list.last_block).to(tl.int32) * cfg.tile_inner, (entry & 1) != 0
 
 
@@ -197,16 +201,49 @@ def load_score_tensor(tensor: ScoreTensor, pos: Positions, seqlen: SeqlenInfo, s
 
 
 @triton.jit
-def apply_mask(scores: tl.tensor, pos: Positions, seqlen: SeqlenInfo, params: Params, cfg: tl.constexpr) -> tl.tensor:
-    """Set the masked entries of (M, N) scores to -inf."""
+def load_block_state(table: BlockTable, seqlen: SeqlenInfo, block: Positions) -> tl.tensor:
+    """Return the states of a block mask's blocks, which `block` numbers. Whatever lies beyond the mask is empty."""
+    pointers = table.base + seqlen.seq_idx * table.sequence_stride + block.head * table.head_stride
+    pointers += tl.cast(block.query, tl.int64) * table.columns + block.key
+    return tl.load(pointers, (block.query < table.rows) & (block.key < table.columns), 0).to(tl.int32)
+
+
+@triton.jit
+def _mask_function(
+    scores: tl.tensor, pos: Positions, corner: tl.tuple, seqlen: SeqlenInfo, params: Params, cfg: tl.constexpr
+) -> tl.tensor:
+    """Return where `mask_mod` and the block mask leave the (M, N) scores visible."""
+    query, state = pos.query + seqlen.trimmed, 0
+    if params.block_table is not None:
+        QUERIES: tl.constexpr = 1 if cfg.kv_outer else 0
+        row, column = query, pos.key
+        if corner is not None:  # A tile that lies within one block needs one look-up.
+            if cfg.block_size[1] % scores.shape[1 - QUERIES] == 0:
+                column = corner[1 - QUERIES]
+            if cfg.block_size[0] % scores.shape[QUERIES] == 0 and cfg.pack_gqa == 1:
+                row = corner[QUERIES] if params.seqlens.trim_margin is None else query
+        row, column = row.to(tl.uint32) // cfg.block_size[0], column.to(tl.uint32) // cfg.block_size[1]
+        state = load_block_state(params.block_table, seqlen, Positions(row.to(tl.int32), column.to(tl.int32), pos.head))
+    return cfg.mask_mod(state, seqlen.seq_idx, pos.head, query, pos.key, params.mask_mod)
+
+
+@triton.jit
+def apply_mask(
+    scores: tl.tensor, pos: Positions, seqlen: SeqlenInfo, params: Params, cfg: tl.constexpr, corner: tl.tuple = None
+) -> tl.tensor:
+    """Set the masked entries of (M, N) scores to -inf.
+
+    `corner` may give the positions of the tile's first row and column, if they are multiples of M and N.
+    """
     if cfg.kv_outer:
         bounds = query_bounds(pos.key, seqlen, params.local)
         stop = bounds.window_edge
         if params.local.sink_tokens is not None:
             stop = tl.where(pos.key < params.local.sink_tokens, bounds.stop, stop)
         visible = tl.where(stop > 0, bounds.start, NEVER) <= pos.query
-        # Queries past the sequence's end have row statistics that make P zero, unless the bias holds a NaN there.
-        if params.local.left is not None or params.local.chunk is not None or params.score.bias is not None:
+        # Queries past the sequence's end have row statistics that make P zero, unless a score is NaN there.
+        ANY_SCORES: tl.constexpr = params.score.bias is not None or params.score_mod is not None
+        if params.local.left is not None or params.local.chunk is not None or ANY_SCORES:
             visible &= pos.query < stop
     else:
         bounds = key_bounds(pos.query, seqlen, params.local)
@@ -219,4 +256,6 @@ def apply_mask(scores: tl.tensor, pos: Positions, seqlen: SeqlenInfo, params: Pa
             visible &= bounds.window_edge <= pos.key
     if params.mask is not None:
         visible &= load_score_tensor(params.mask, pos, seqlen, params.seqlens)
+    if params.mask_mod is not None:
+        visible &= _mask_function(scores, pos, corner, seqlen, params, cfg)
     return tl.where(visible, scores, float("-inf"))

@@ -1,12 +1,15 @@
 """Turn a normalised call into the records that kernels are given."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ..._runtime import Buffer, Device, Divisible, Int64, Plan, minimum, next_power_of_2
+from ..._runtime import Buffer, Device, Divisible, Int64, Plan, Stride, minimum, next_power_of_2
 from ..dropout import keep_gain, keep_threshold
+from ..mods.derivatives import differentiated
+from ..mods.functions import Function, mask_function, score_function
 from ..problem import (
     FP8,
     UNBOUNDED,
@@ -17,8 +20,12 @@ from ..problem import (
     longest_sequence,
     most_keys_seen,
     scale_before_tanh,
+    stats_planes,
 )
+from . import mod_source
 from .records import (
+    Array,
+    Captured,
     Config,
     Dropout,
     LocalMask,
@@ -57,7 +64,7 @@ def make_config(
     fp8 = operands.q.dtype == FP8
     mma_k = 32 if fp8 else 16
     chunks, v_chunks = (tuple(max(chunk, mma_k) for chunk in split_head_dim(d, min_chunk)) for d in (dim, v_dim))
-    return Config(
+    cfg = Config(
         tile_outer=0,
         tile_inner=0,
         dim=dim,
@@ -65,13 +72,20 @@ def make_config(
         head_dim_chunks=chunks,
         v_dim_chunks=v_chunks,
         page_size=0 if operands.page_table is None else operands.k.shape[1],
-        fused_exp=narrow and bounded and abs(options.scale) >= TINY and not _adds_to_scores(operands),
+        fused_exp=narrow and bounded and abs(options.scale) >= TINY and not _needs_true_scores(operands, options),
         max_offset=8.0 if fp8 else 0.0,
         two_level=fp8 or (narrow and _has_very_long_rows(operands, options)),
         fast_tanh=narrow and not device.interpreted,
         interpreted=device.interpreted,
         precision=precision,
     )
+    if options.score_mod:
+        unit_slope = differentiated(options.score_mod).has_unit_slope
+        cfg = replace(cfg, score_mod=mod_source.score_function(options.score_mod, cfg.fast_tanh), unit_slope=unit_slope)
+    if (function := mask_function(operands, options)) is not None:
+        block_size = tuple(map(int, (options.block_shape or ())[:2]))
+        cfg = replace(cfg, mask_mod=mod_source.mask_function(function.graph), has_mask_mod=True, block_size=block_size)
+    return cfg
 
 
 def make_params(operands: Operands, options: Options, backward: bool = False) -> Params:
@@ -104,15 +118,18 @@ def make_params(operands: Operands, options: Options, backward: bool = False) ->
         mask=_score_tensor(operands.mask, operands, options.mask_of_new_keys),
         dropout=_dropout(operands, options),
         compact_stats=backward and _has_very_short_sequences(operands),
+        score_mod=_captured(score_function(operands, options)),
+        mask_mod=_captured(mask_function(operands, options)),
     )
 
 
-def allocate_result(plan: Plan, operands: Operands, keep_stats: bool) -> tuple[Result, RowOutputs]:
+def allocate_result(plan: Plan, operands: Operands, options: Options, keep_stats: bool) -> tuple[Result, RowOutputs]:
     out, lse = plan.empty(operands.out_shape, operands.out_dtype), plan.empty(operands.lse_shape, torch.float32)
-    if not keep_stats:
-        return Result(out, lse, None), RowOutputs(lse, lse.unaligned(), lse.unaligned())
-    stats = plan.empty((2, *lse.shape), torch.float32)
-    return Result(out, lse, stats), RowOutputs(lse, stats[0].unaligned(), stats[1].unaligned())
+    planes = stats_planes(options, keep_stats)
+    stats: Any = plan.empty((planes, *lse.shape), torch.float32) if planes else None
+    row_max, log_sum = (stats[0], stats[1]) if keep_stats else (lse, lse)
+    max_score = stats[planes - 1].unaligned() if options.max_scores else None
+    return Result(out, lse, stats), RowOutputs(lse, row_max.unaligned(), log_sum.unaligned(), max_score)
 
 
 def allocate_dk_dv(plan: Plan, operands: Operands, heads_per_block: int) -> tuple[Buffer, Buffer]:
@@ -137,15 +154,16 @@ def _has_very_short_sequences(operands: Operands) -> bool:
     return operands.cu_seqlens_q is not None and operands.q.shape[1] < VERY_SHORT * operands.sequences
 
 
-def _adds_to_scores(operands: Operands) -> bool:
-    return operands.bias is not None or operands.alibi_slopes is not None
+def _needs_true_scores(operands: Operands, options: Options) -> bool:
+    """Otherwise the scale is left to the softmax's exponent."""
+    return operands.bias is not None or operands.alibi_slopes is not None or bool(options.score_mod)
 
 
 def _score_params(operands: Operands, options: Options) -> ScoreParams:
     scale, cap, pre_scale = options.scale, options.softcap, None
     if cap:
-        pre_scale, softmax_scale = scale_before_tanh(options), 1.0 if _adds_to_scores(operands) else cap
-    elif _adds_to_scores(operands) or abs(scale) < TINY:
+        pre_scale, softmax_scale = scale_before_tanh(options), 1.0 if _needs_true_scores(operands, options) else cap
+    elif _needs_true_scores(operands, options) or abs(scale) < TINY:
         pre_scale, softmax_scale = scale, 1.0
     else:
         pre_scale, softmax_scale = -1.0 if scale < 0 else None, abs(scale)
@@ -177,6 +195,16 @@ def _dropout(operands: Operands, options: Options) -> Dropout | None:
 def small_tensor(buffer: Buffer | None) -> Any:
     """Return a Vector or a Table whose alignment and strides the kernel is not specialised on."""
     return buffer and (Vector if buffer.ndim == 1 else Table)(buffer.unaligned(), *map(Int64, buffer.strides))
+
+
+def captured_array(buffer: Buffer) -> Array:
+    """Nothing is gathered as a vector, so of the strides the kernel is told only whether the last is one."""
+    strides = [*map(Int64, buffer.strides[:-1]), *(Stride(1) if n == 1 else Int64(n) for n in buffer.strides[-1:])]
+    return Array(buffer.unaligned(), buffer.shape, tuple(strides))
+
+
+def _captured(function: Function | None) -> Captured | None:
+    return function and Captured(tuple(map(captured_array, function.tensors)), tuple(function.integers))
 
 
 def _score_tensor(buffer: Buffer | None, operands: Operands, of_new_keys: bool = False) -> ScoreTensor | None:

@@ -26,6 +26,13 @@ class Config:
     fast_tanh: bool = False
     interpreted: bool = False  # Triton's interpreter runs no inline PTX
     precision: str = "ieee"  # of fp32 matrix products
+    score_mod: Any = None  # this and the next three are generated functions: see mod_source.py
+    captured_gradients: Any = None
+    mask_mod: Any = None
+    mask_bounds: Any = None
+    unit_slope: bool = False  # the score function only adds to the score
+    has_mask_mod: bool = False
+    block_size: tuple[int, ...] = ()  # the queries and keys of a block mask's blocks
 
     @property
     def max_padded_dim(self) -> int:
@@ -124,6 +131,31 @@ class Dropout(NamedTuple):
     keep_scale: float  # 1 / (1 - p)
 
 
+class Array(NamedTuple):
+    """A tensor with any number of axes."""
+
+    base: Any
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class Captured(NamedTuple):
+    """What a score or mask function reads beside its arguments."""
+
+    tensors: tuple[Array, ...]
+    integers: tuple[int, ...]
+
+
+class BlockTable(NamedTuple):
+    """Whether each block of a block mask is empty, partial or full: see block_table.py."""
+
+    base: Any  # (sequences or 1, H or 1, rows, columns)
+    sequence_stride: int
+    head_stride: int
+    rows: int
+    columns: int
+
+
 class Params(NamedTuple):
     heads: int
     group: int  # query heads for each KV head
@@ -133,6 +165,9 @@ class Params(NamedTuple):
     mask: Any
     dropout: Any
     compact_stats: bool  # see bwd_preprocess.py
+    score_mod: Any = None  # a Captured
+    mask_mod: Any = None  # likewise, for mask_mod and a block mask together
+    block_table: Any = None
 
 
 class Schedule(NamedTuple):
@@ -162,18 +197,20 @@ class BlockLists(NamedTuple):
     sequence_stride: int
     head_stride: int
     tile_stride: int
+    capacity: Any = ()  # the entries of a list, with a mask function: see mod_lists.py
 
 
 class RowOutputs(NamedTuple):
     """The forward pass's results of shape (B, H, Lq).
 
-    The last two are kept only for a backward pass. Otherwise they point at the LSE, and are not written. That is
-    tested at run time, so that inference and training share one compiled kernel.
+    `row_max` and `log_sum` are kept only for a backward pass. Otherwise they point at the LSE, and are not written.
+    That is tested at run time, so that inference and training share one compiled kernel.
     """
 
     lse: Any = None
     row_max: Any = None
     log_sum: Any = None  # log2 of the row's sum, relative to `row_max`
+    max_score: Any = None  # only if the caller asked for it
 
 
 class RowStats(NamedTuple):

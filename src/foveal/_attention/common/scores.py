@@ -44,7 +44,7 @@ def get_scales(params: Params, seqlen: SeqlenInfo, kv_head: tl.tensor) -> Scales
 
 
 @triton.jit
-def _tanh(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+def tanh(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     if FAST:
         return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
     else:
@@ -58,7 +58,7 @@ def _tanh(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
 def apply_softcap(acc_s: tl.tensor, scales: Scales, params: Params, cfg: tl.constexpr) -> tl.tensor:
     """Return tanh(acc_s * scale / softcap), or `acc_s` without a softcap. The cap multiplies it later."""
     if params.score.softcap is not None:
-        acc_s = _tanh(acc_s * scales.pre_scale, cfg.fast_tanh)
+        acc_s = tanh(acc_s * scales.pre_scale, cfg.fast_tanh)
     return acc_s
 
 
@@ -75,7 +75,11 @@ def apply_bias(
         x = tl.fma(x, pre_scale, staged_bias.to(tl.float32))
     elif params.score.bias is not None:
         x = tl.fma(x, pre_scale, load_score_tensor(params.score.bias, pos, seqlen, params.seqlens).to(tl.float32))
-    elif params.score.alibi_slopes is not None or (params.score.pre_scale is not None and params.score.softcap is None):
+    elif (
+        params.score.alibi_slopes is not None
+        or params.score_mod is not None
+        or (params.score.pre_scale is not None and params.score.softcap is None)
+    ):
         x *= pre_scale
     if params.score.alibi_slopes is not None:
         slopes = params.score.alibi_slopes
@@ -83,6 +87,27 @@ def apply_bias(
         distance = tl.abs((pos.query + seqlen.diagonal).to(tl.float32) - pos.key.to(tl.float32))
         x = tl.fma(distance, -slope, x)
     return x
+
+
+@triton.jit
+def apply_score_mod(
+    scores: tl.tensor, pos: Positions, seqlen: SeqlenInfo, params: Params, cfg: tl.constexpr
+) -> tl.tuple:
+    """Return the score function's value, slope and curvature at the result of `apply_bias`."""
+    if params.score_mod is None:
+        return scores, 1.0, 0.0
+    else:
+        query = pos.query + seqlen.trimmed
+        value, slope, curvature = cfg.score_mod(scores, seqlen.seq_idx, pos.head, query, pos.key, params.score_mod)
+        return tl.broadcast(value, scores)[0], slope, curvature
+
+
+@triton.jit
+def score_mod_backward(ds: tl.tensor, p: tl.tensor, slope: tl.tensor, params: Params, cfg: tl.constexpr) -> tl.tensor:
+    """Multiply dS by the score function's slope, which may be anything where a score is masked."""
+    if params.score_mod is not None and not cfg.unit_slope:
+        ds = tl.where(p == 0, 0.0, ds * slope)
+    return ds
 
 
 @triton.jit
@@ -143,8 +168,8 @@ def softmax_backward(p: tl.tensor, p_dropped: tl.tensor, dp: tl.tensor, delta: t
 
 
 @triton.jit
-def softcap_backward(ds: tl.tensor, tanh: tl.tensor, params: Params) -> tl.tensor:
-    """Multiply dS by the slope of the softcap. `tanh` is the result of `apply_softcap`."""
+def softcap_backward(ds: tl.tensor, capped: tl.tensor, params: Params) -> tl.tensor:
+    """Multiply dS by the slope of the softcap. `capped` is the result of `apply_softcap`."""
     if params.score.softcap is not None:
-        ds *= 1 - tanh * tanh
+        ds *= 1 - capped * capped
     return ds

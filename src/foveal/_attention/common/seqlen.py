@@ -22,6 +22,7 @@ class SeqlenInfo(NamedTuple):
     k_start: tl.tensor
     k_length: tl.tensor
     diagonal: tl.tensor  # query i sits on key i + diagonal
+    trimmed: tl.tensor  # queries left out before the first, which users' functions still count
 
 
 @triton.jit
@@ -61,6 +62,7 @@ def get_seqlen_info(seqlens: SeqlenParams, seq_idx: tl.tensor) -> SeqlenInfo:
         k_length -= padding
         k_end -= padding
     diagonal = tl.where(seqlens.top_left != 0, 0, k_end - q_length)
+    trimmed = seq_idx * 0
     if seqlens.trim_margin is not None:
         trimmed = tl.minimum(tl.maximum(-diagonal - seqlens.trim_margin, 0), q_length)
         q_start += trimmed
@@ -72,7 +74,7 @@ def get_seqlen_info(seqlens: SeqlenParams, seq_idx: tl.tensor) -> SeqlenInfo:
         row = tl.load(seqlens.cache_rows.base + seq_idx * seqlens.cache_rows.stride)
         exists = (row >= 0) & (row < seqlens.k_batches)
         k_batch, k_length = tl.where(exists, row, 0).to(tl.int32), tl.where(exists, k_length, 0)
-    return SeqlenInfo(seq_idx, q_batch, q_start, q_length, k_batch, k_start, k_length, diagonal)
+    return SeqlenInfo(seq_idx, q_batch, q_start, q_length, k_batch, k_start, k_length, diagonal, trimmed)
 
 
 @triton.jit

@@ -81,5 +81,6 @@ def finalize(softmax: SoftmaxState, head: tl.tensor, scales: Scales, params: Par
         lse = tl.where(empty, sink, tl.maximum(lse, sink) + lesser * LN2)
         log_sum += tl.maximum(sink_log_odds, 0.0) + lesser
         row_scale /= 1 + tl.exp2(sink_log_odds)
-    row_values = RowOutputs(lse, tl.where(empty, 0.0, softmax.row_max), tl.where(empty, float("inf"), log_sum))
+    row_max, log_sum = tl.where(empty, 0.0, softmax.row_max), tl.where(empty, float("inf"), log_sum)
+    row_values = RowOutputs(lse, row_max, log_sum, softmax.row_max * scales.softmax_scale)
     return tl.where(empty, 0.0, row_scale), row_values

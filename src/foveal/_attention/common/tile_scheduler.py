@@ -122,7 +122,7 @@ def swizzled_schedule(
         return schedule._replace(
             l2_swizzle=operands.sequences, swizzled_heads=pairs - operands.sequences, batch_minor=1
         )
-    if options.right == UNBOUNDED:
+    if options.right == UNBOUNDED and not options.has_mask_function:
         return schedule
     return schedule._replace(swizzled_heads=maximum(pairs - cdiv(device.multiprocessors, schedule.tiles), 0))
 

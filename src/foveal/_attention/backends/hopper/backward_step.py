@@ -14,8 +14,10 @@ from ...common.scores import (
     Scales,
     apply_bias,
     apply_dropout,
+    apply_score_mod,
     apply_softcap,
     recompute_p,
+    score_mod_backward,
     softcap_backward,
     softmax_backward,
 )
@@ -118,8 +120,9 @@ def _row_stat(
 
 @gluon.jit
 def _probabilities(
-    tanh: gl.tensor,
+    scores: gl.tensor,
     pos: Positions,
+    corner: gl.tuple,
     needs_mask: gl.tensor,
     state: LoopState,
     tile: BackwardTile,
@@ -127,10 +130,9 @@ def _probabilities(
     params: Params,
     cfg: gl.constexpr,
 ) -> gl.tensor:
-    """Recompute the (64, N) P from the result of `apply_softcap`."""
-    scores = apply_bias(tanh, None, pos, tile.seqlen, tile.scales, params)
+    """Recompute the (64, N) P from the scores, which have not been masked yet."""
     if needs_mask | tile.needs_max:  # Both rare cases share one branch.
-        scores = apply_mask(scores, pos, tile.seqlen, params, cfg)
+        scores = apply_mask(scores, pos, tile.seqlen, params, cfg, corner)
         if cfg.fused_exp and tile.needs_max:
             scores -= _row_stat(state, tile, pipes, ROW_MAX, cfg)
     if not cfg.fused_exp:
@@ -218,14 +220,17 @@ def _p_and_ds(
     inner = mma.column_indices(step.start, acc_s)[None, :]
     pos = Positions(inner if cfg.kv_outer else outer, outer if cfg.kv_outer else inner, step.head)
     tanh = apply_softcap(acc_s, tile.scales, params, cfg)
-    p = _probabilities(tanh, pos, step.needs_mask, state, tile, pipes, params, cfg)
+    scores = apply_bias(tanh, None, pos, tile.seqlen, tile.scales, params)
+    scores, slope, _ = apply_score_mod(scores, pos, tile.seqlen, params, cfg)
+    corner = (tile.work.block * cfg.tile_outer + WG * ROWS, step.start)
+    p = _probabilities(scores, pos, corner, step.needs_mask, state, tile, pipes, params, cfg)
     if cfg.computes_dq_or_dk:
         dp = warpgroup_mma_wait(0, deps=[pending_dp])
     # Dropout comes after the wait for dP, or its keys would spill.
     p_dropped, ds = _apply_dropout(p, pos, state.count, tile, pipes, params, cfg), ()
     if cfg.computes_dq_or_dk:
         ds = softmax_backward(p, p_dropped, dp, _row_stat(state, tile, pipes, DELTA, cfg), params)
-        ds = zero_past_end(ds, pos.query, tile.seqlen, params)
+        ds = zero_past_end(score_mod_backward(ds, p, slope, params, cfg), pos.query, tile.seqlen, params)
         ds = mma.acc_to_operand(softcap_backward(ds, tanh, params), cfg.head_dim_chunks[0], dtype)
     return p_dropped, ds, inner_dov
 

@@ -13,13 +13,13 @@ from ...._runtime.gluon import warpgroup_barrier
 from ...common.mask import Positions, apply_mask
 from ...common.pages import load_page, page_exists
 from ...common.records import BlockLists, Params
-from ...common.scores import apply_bias, apply_dropout, apply_softcap
+from ...common.scores import apply_bias, apply_dropout, apply_score_mod, apply_softcap
 from ...common.softmax import SoftmaxState, init_softmax, online_softmax
 from ..gluon.pipeline import Pipeline, consumer_release, consumer_skip, consumer_wait, stage_buffers
 from . import mma
 from .mma import ROWS
 from .speculative_softmax import add_row_sums, none_overflowed, raise_row_max, speculative_exp, thread_row_sums
-from .work_tile import ForwardTile, block_of, queries_and_heads
+from .work_tile import ForwardTile, block_of, first_row, queries_and_heads
 
 
 class ForwardPipelines(NamedTuple):
@@ -100,8 +100,9 @@ def masked_scores(
     pos = Positions(queries[:, None], keys, heads if cfg.pack_gqa == 1 else heads[:, None])
     bias = _staged_bias(pipes, count, acc_s, WG) if cfg.staged_bias else None
     scores = apply_bias(apply_softcap(acc_s, tile.scales, params, cfg), bias, pos, tile.seqlen, tile.scales, params)
+    scores = apply_score_mod(scores, pos, tile.seqlen, params, cfg)[0]
     if needs_mask:
-        scores = apply_mask(scores, pos, tile.seqlen, params, cfg)
+        scores = apply_mask(scores, pos, tile.seqlen, params, cfg, (first_row(tile.work, WG, cfg), start))
         if params.seqlens.page_table is not None:
             if tile.lacks_pages:
                 scores = _mask_missing_pages(scores, start, tile, params, cfg)

@@ -9,6 +9,7 @@ from ...._runtime import Buffer, Device, Plan, minimum
 from ...._runtime.gluon import REGISTERS
 from ...common.bias_grad import plan_bias_grad
 from ...common.block_lists import plan_block_lists
+from ...common.block_table import plan_block_table
 from ...common.bwd_preprocess import plan_bwd_preprocess
 from ...common.fill_padding import has_padding, plan_fill_padding
 from ...common.params import allocate_dk_dv, allocate_result, make_config, make_params
@@ -33,8 +34,9 @@ from .tuning import HopperConfig
 
 
 def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, tf32: bool) -> Result:
-    params, base = make_params(operands, options), make_config(operands, options, plan.device, min_chunk=64)
-    result, row_outputs = allocate_result(plan, operands, keep_stats)
+    params = plan_block_table(plan, operands, options, make_params(operands, options))
+    base = make_config(operands, options, plan.device, min_chunk=64)
+    result, row_outputs = allocate_result(plan, operands, options, keep_stats)
     if operands.q.dtype != FP8 and (is_serving(operands, options) or is_latent(operands)):
         plan_serving(plan, operands, options, params, result.out, row_outputs, replace(base, two_level=False))
         return result
@@ -51,7 +53,7 @@ def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, 
 def backward(
     plan: Plan, operands: Operands, options: Options, inputs: BackwardInputs, bias_grad: bool, tf32: bool
 ) -> Gradients:
-    params = make_params(operands, options, backward=True)
+    params = plan_block_table(plan, operands, options, make_params(operands, options, backward=True))
     base = make_config(operands, options, plan.device, min_chunk=64)
     passes = tuning.backward_passes(base, operands, options)
     accumulates_dq = passes[0].accumulates_dq
@@ -96,7 +98,7 @@ def _launch(
 ) -> None:
     """Launch a persistent kernel, with at most one thread block for each SM."""
     schedule = swizzled_schedule(operands, options, plan.device, cfg, heads_per_block if cfg.kv_outer else 1)
-    block_lists = plan_block_lists(plan, operands, params, schedule, cfg)
+    block_lists = plan_block_lists(plan, operands, options, params, schedule, cfg)
     blocks = minimum(schedule.total, tuning.persistent_blocks(options, plan.device))
     if counter is None and (cfg.shares_gpu or (schedule.total > blocks and _tiles_differ_in_length(operands, options))):
         counter = plan_counters(plan)[0]
@@ -108,7 +110,7 @@ def _launch(
 
 def _tiles_differ_in_length(operands: Operands, options: Options) -> bool:
     bounded = options.left != UNBOUNDED or options.right != UNBOUNDED or options.chunk > 0
-    return bounded or operands.ragged or operands.mask is not None
+    return bounded or operands.ragged or operands.mask is not None or options.has_mask_function
 
 
 def _can_stage_bias(operands: Operands) -> bool:

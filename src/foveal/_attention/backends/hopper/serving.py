@@ -27,7 +27,7 @@ def plan_serving(
     plan: Plan, operands: Operands, options: Options, params: Params, out: Buffer, row_outputs: RowOutputs, base: Config
 ) -> None:
     cfg = _with_stages(tuning.serving_config(base, operands, options), operands, plan.device)
-    block_lists = plan_block_lists(plan, operands, params, make_schedule(operands, cfg, cfg.pack_gqa), cfg)
+    block_lists = plan_block_lists(plan, operands, options, params, make_schedule(operands, cfg, cfg.pack_gqa), cfg)
     team_heads = gcd(operands.k.shape[2], TEAM_HEADS)
     blocks = tuning.persistent_blocks(options, plan.device)
     policy = split_policy(blocks, may_split(operands, options), SPLIT_OVERHEAD, cfg, team_heads)

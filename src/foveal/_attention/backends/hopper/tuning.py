@@ -7,12 +7,14 @@ from ...._runtime import Device, KernelTooLargeError, maximum, minimum
 from ...common.bwd_preprocess import STATS_PADDING
 from ...common.records import Config
 from ...common.tile_scheduler import make_schedule
+from ...mods.graph import parse
 from ...problem import FP8, UNBOUNDED, Operands, Options, decoding_rows, longest_sequence
 from .support import is_latent
 
 BARRIER_BYTES = 1024  # for the mbarriers, the work pipeline and the arguments of the warp-specialised partitions
 SHORT_ROWS = 256  # keys
 LONG_ROWS = 1024  # keys seen, from which a third warpgroup pays at dim 64, and so does accumulating dQ
+SHORT_FUNCTION = 12  # operations for each score, beyond which a tile of 128 keys spills
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +63,7 @@ def forward_config(
         use_tma_store=not staged_bias,
         staged_bias=staged_bias,
         speculative=_may_speculate(base, options),
-        skips_masked=64 * warpgroups > tile_n and options.right != UNBOUNDED and operands.mask is None,
+        skips_masked=64 * warpgroups > tile_n and options.right != UNBOUNDED and not _has_lists(operands, options),
         shares_gpu=options.shares_gpu,
     )
 
@@ -82,7 +84,7 @@ def serving_config(base: Config, operands: Operands, options: Options) -> Hopper
         warpgroups=warpgroups,
         other_warps=(4, 4) if dequantises else (4,),
         speculative=_may_speculate(base, options) and not latent,
-        skips_masked=tile_m > 64 and operands.mask is None,
+        skips_masked=tile_m > 64 and not _has_lists(operands, options),
         serving=True,
         gathers_kv=_gathers_kv(base, operands, tile_n),
         dequantises=dequantises,
@@ -93,7 +95,7 @@ def serving_config(base: Config, operands: Operands, options: Options) -> Hopper
 
 def _may_speculate(cfg: Config, options: Options) -> bool:
     """A speculative softmax sums a tile's first block apart, and the tile's other rows decide which that is."""
-    return cfg.fused_exp and not cfg.two_level and not options.batch_invariant
+    return cfg.fused_exp and not cfg.two_level and not options.batch_invariant and not options.max_scores
 
 
 def _serving_shape(cfg: Config, operands: Operands, options: Options) -> tuple[int, int]:
@@ -101,7 +103,7 @@ def _serving_shape(cfg: Config, operands: Operands, options: Options) -> tuple[i
     warpgroups = 1 if decoding_rows(operands, options) else 2
     if operands.k.dtype == FP8:  # The stages of both dtypes share the memory.
         warpgroups = 1 if cfg.max_padded_dim > 128 else warpgroups
-    if cfg.max_padded_dim > 128 or _loads_per_score(operands) or options.dropout_p:
+    if cfg.max_padded_dim > 128 or _loads_per_score(operands) or _has_long_function(options) or options.dropout_p:
         return warpgroups, 64
     # A third warpgroup would leave the producer too few registers to gather, and none to a role that dequantises.
     has_room = cfg.max_padded_dim <= 64 and operands.k.dtype != FP8 and not _gathers_kv(cfg, operands, 128)
@@ -114,7 +116,7 @@ def _gathers_kv(cfg: Config, operands: Operands, tile_n: int) -> bool:
 
 def _forward_shape(cfg: Config, operands: Operands, options: Options, staged_bias: bool) -> tuple[int, int]:
     """Return the consumer warpgroups and a block's keys. The softmax bounds small head dims, so they get three."""
-    if _loads_per_score(operands, staged_bias):
+    if _loads_per_score(operands, staged_bias) or _has_long_function(options):
         return 2, 64
     if staged_bias:
         fits = cfg.max_padded_dim <= 128 and operands.bias.dtype.itemsize == 2 and not options.dropout_p
@@ -138,7 +140,7 @@ def _has_short_rows(cfg: Config, operands: Operands, options: Options) -> bool:
 
 def backward_passes(base: Config, operands: Operands, options: Options) -> list[HopperConfig]:
     """Return a config for each launch of the backward kernel."""
-    has_spare_registers = not (_loads_per_score(operands) or options.softcap or options.dropout_p)
+    has_spare_registers = not (_loads_per_score(operands) or options.softcap or options.score_mod or options.dropout_p)
     wide_tile = 128 if has_spare_registers else 64
     cfg = HopperConfig(**vars(base), shares_gpu=options.shares_gpu)
     cfg = replace(cfg, tile_outer=128, computes_dq_or_dk=True, use_tma_store=base.max_padded_dim <= 128)
@@ -207,6 +209,14 @@ def fit_stages(
 def _loads_per_score(operands: Operands, staged_bias: bool = False) -> bool:
     """Return whether a mask or a bias is loaded from global memory for each score, which takes registers."""
     return operands.mask is not None or (operands.bias is not None and not staged_bias)
+
+
+def _has_long_function(options: Options) -> bool:
+    return bool(options.score_mod) and parse(options.score_mod).operations_per_score() > SHORT_FUNCTION
+
+
+def _has_lists(operands: Operands, options: Options) -> bool:
+    return operands.mask is not None or options.has_mask_function
 
 
 def _keys_seen(operands: Operands, options: Options) -> int:

@@ -1,11 +1,14 @@
 """Both passes over one span, a tile of scores at a time."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...mods.derivatives import differentiated
 from ...problem import BackwardInputs, Gradients, Operands, Options, Result
+from .functions import scatter_add
 from .spans import Span
 from .tiles import Block, blocks_of, broadcast_part
 
@@ -18,8 +21,11 @@ def forward(operands: Operands, options: Options, span: Span, result: Result) ->
         weighted = q.new_zeros((*q.shape[:3], operands.v.shape[3]))
         for keys, hidden in block.tiles():
             k = block.load_keys(operands.k, operands.k_descale, keys)
-            scores = block.finish_scores(block.capped_scores(q, k), keys, hidden)
-            previous, top = top, top.maximum(scores.amax(-1, keepdim=True))
+            scores, _ = block.finish_scores(block.biased_scores(block.capped_scores(q, k), keys), keys, hidden)
+            largest = scores.amax(-1, keepdim=True)
+            if options.max_scores:
+                result.stats[-1][block.rows] = result.stats[-1][block.rows].maximum(largest.squeeze(-1))
+            previous, top = top, top.maximum(largest)
             decay = (previous - top).exp_()
             weights = scores.sub_(top).exp_()
             total.mul_(decay).add_(weights.sum(-1, keepdim=True))
@@ -31,7 +37,7 @@ def forward(operands: Operands, options: Options, span: Span, result: Result) ->
         result.out[block.span.batch, block.queries] = out.transpose(1, 2)
         top, log_total = top.squeeze(-1), total.log_().squeeze(-1)
         result.lse[block.rows] = top + log_total
-        if result.stats is not None:
+        if result.stats is not None and len(result.stats) > 1:
             result.stats[0][block.rows], result.stats[1][block.rows] = top, log_total
 
 
@@ -46,44 +52,86 @@ def _before_any_key(block: Block, q: Tensor) -> tuple[Tensor, Tensor]:
     return top, logits.sub_(top).exp_()
 
 
+class _Rows(NamedTuple):
+    """What the backward pass needs of a block's queries."""
+
+    idle: Tensor  # Rows that saw nothing may hold anything, and zero times NaN is NaN.
+    q: Tensor
+    dout: Tensor
+    top: Tensor
+    log_total: Tensor
+    delta: Tensor
+
+
+def _rows_of(block: Block, inputs: BackwardInputs) -> _Rows:
+    idle = inputs.lse[block.rows][..., None] == -math.inf
+    if (outside := block.outside()) is not None:
+        idle |= outside
+    q, dout, out = (block.load_rows(t).masked_fill(idle, 0) for t in (block.operands.q, inputs.dout, inputs.out))
+    delta = (dout * out).sum(-1, keepdim=True)
+    if inputs.dlse is not None:
+        delta -= inputs.dlse[block.rows][..., None].masked_fill(idle, 0)
+    return _Rows(idle, q, dout, *_normalisers(block, inputs, idle), delta)
+
+
+def _through_softmax(block: Block, rows: _Rows, scores: Tensor, keys: slice) -> tuple[Tensor, Tensor, Tensor]:
+    """The probabilities before and after dropout, and the gradient of the finished scores."""
+    probs = scores.sub_(rows.top).sub_(rows.log_total).exp_()
+    if block.options.score_mod:  # It may return anything for a row of padding.
+        probs.masked_fill_(rows.idle, 0)
+    kept, dprobs = probs, block.product(rows.dout, block.load_keys(block.operands.v, None, keys).mT)
+    if (factors := block.dropout_factors(keys)) is not None:
+        kept, dprobs = probs * factors, dprobs.mul_(factors)
+    return probs, kept, dprobs.sub_(rows.delta).mul_(probs)
+
+
 def backward(operands: Operands, options: Options, span: Span, inputs: BackwardInputs, sums: Gradients) -> None:
     """Add the span's share to `sums`."""
+    slopes = [differentiated(options.score_mod).slope] if options.score_mod else []
     for block in blocks_of(operands, options, span):
-        # Rows that saw nothing may hold anything, and zero times NaN is NaN.
-        idle = inputs.lse[block.rows][..., None] == -math.inf
-        if (outside := block.outside()) is not None:
-            idle |= outside
-        q, dout, out = (block.load_rows(t).masked_fill(idle, 0) for t in (operands.q, inputs.dout, inputs.out))
-        top, log_total = _normalisers(block, inputs, idle)
-        delta = (dout * out).sum(-1, keepdim=True)
-        if inputs.dlse is not None:
-            delta -= inputs.dlse[block.rows][..., None].masked_fill(idle, 0)
+        idle, q, dout, top, log_total, delta = rows = _rows_of(block, inputs)
         if operands.sink_logits is not None:
             sink_probs = (operands.sink_logits.to(q.dtype)[:, None, None] - top - log_total).exp_()
             sums.sink_logits.sub_((sink_probs * delta).sum((0, 2, 3)))
 
         dq = torch.zeros_like(q)
         for keys, hidden in block.tiles():
-            k, v = block.load_keys(operands.k, None, keys), block.load_keys(operands.v, None, keys)
+            k = block.load_keys(operands.k, None, keys)
             scores = block.capped_scores(q, k)
             cap_slope = 1 - (scores / options.softcap).square_() if options.softcap else None
-            probs = block.finish_scores(scores, keys, hidden).sub_(top).sub_(log_total).exp_()
-            kept, dprobs = probs, block.product(dout, v.mT)
-            if (factors := block.dropout_factors(keys)) is not None:
-                kept, dprobs = probs * factors, dprobs.mul_(factors)
+            scores, values = block.finish_scores(block.biased_scores(scores, keys), keys, hidden, *slopes)
+            probs, kept, dscores = _through_softmax(block, rows, scores, keys)
             sums.v[block.span.batch, keys].add_(block.key_gradient(kept, dout))
 
-            dscores = dprobs.sub_(delta).mul_(probs)
+            if slopes:
+                dscores.mul_(values[slopes[0]]).masked_fill_(probs == 0, 0)
             if sums.bias is not None:
                 dbias = broadcast_part(sums.bias, *block.rows, keys)
                 dbias.add_(dscores.sum_to_size(dbias.shape))
             if cap_slope is not None:
                 dscores.mul_(cap_slope)
-            if operands.mask is not None and hidden is not None:  # a masked key may hold anything
+            if block.is_masked and hidden is not None:  # a masked key may hold anything
                 dscores, k = dscores.masked_fill_(hidden, 0), k.nan_to_num(0, 0, 0)
             sums.k[block.span.batch, keys].add_(block.key_gradient(dscores, q), alpha=options.scale)
             dq.add_(block.product(dscores, k), alpha=options.scale)
         sums.q[block.span.batch, block.queries] = dq.masked_fill_(idle, 0).transpose(1, 2)
+
+
+def captured_backward(
+    operands: Operands, options: Options, span: Span, inputs: BackwardInputs, sums: dict[int, Tensor]
+) -> None:
+    """Add the span's share to the gradients of the score function's tensors, which `sums` holds by slot."""
+    found = differentiated(options.score_mod)
+    slopes = {load: found.by_load[load] for load in found.loads_from(tuple(sums))}
+    for block in blocks_of(operands, options, span):
+        rows = _rows_of(block, inputs)
+        for keys, hidden in block.tiles():
+            scores = block.biased_scores(block.capped_scores(rows.q, block.load_keys(operands.k, None, keys)), keys)
+            scores, values = block.finish_scores(scores, keys, hidden, *slopes.values())
+            probs, _, dscores = _through_softmax(block, rows, scores, keys)
+            for load, slope in slopes.items():
+                node = found.graph.nodes[load]
+                scatter_add(sums[node.detail], node, values, (dscores * values[slope]).masked_fill_(probs == 0, 0))
 
 
 def _normalisers(block: Block, inputs: BackwardInputs, idle: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,5 +140,5 @@ def _normalisers(block: Block, inputs: BackwardInputs, idle: Tensor) -> tuple[Te
         top = inputs.lse[block.rows][..., None]
         log_total = torch.zeros_like(top)
     else:
-        top, log_total = (stat[block.rows][..., None] for stat in inputs.stats)
+        top, log_total = (stat[block.rows][..., None] for stat in inputs.stats[:2])
     return top.masked_fill(idle, 0), log_total.masked_fill(idle, math.inf)

@@ -59,7 +59,7 @@ class DualBlock:
                 tangent.mul_(slope)
             if tangents.bias is not None:
                 tangent.add_(broadcast_part(tangents.bias, *block.rows, keys))
-            probs = self.probability(block.finish_scores(scores, keys, hidden))
+            probs = self.probability(block.finish_scores(block.biased_scores(scores, keys), keys, hidden)[0])
             unseen = probs == 0  # A masked key, and the bias there, may hold anything.
             if slope is not None:
                 slope, log_slope_tangent = (

@@ -1,10 +1,12 @@
 """Both passes, span by span: in PyTorch's CPU kernel where that computes the same thing, and otherwise in tiles."""
 
 import math
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from ...problem import BackwardInputs, Gradients, Operands, Options, Result
+from ...problem import BackwardInputs, Gradients, Operands, Options, Result, stats_planes
 from . import blockwise, cpu_kernel, regroup
 from .spans import spans_of
 
@@ -19,7 +21,9 @@ def forward(operands: Operands, options: Options, keep_stats: bool) -> Result:
 
     lse = operands.q.new_full(operands.lse_shape, -math.inf, dtype=operands.lse_dtype)
     out = operands.q.new_zeros(operands.out_shape, dtype=operands.out_dtype)
-    stats = lse.new_zeros((2, *lse.shape)) if keep_stats else None
+    stats: Any = lse.new_zeros((planes, *lse.shape)) if (planes := stats_planes(options, keep_stats)) else None
+    if options.max_scores:
+        stats[-1] = -math.inf
     with torch.autocast(out.device.type, enabled=False):
         for span in spans:
             if not whole and (part := cpu_kernel.forward(operands, options, span, keep_stats)):
@@ -49,3 +53,11 @@ def backward(operands: Operands, options: Options, inputs: BackwardInputs, bias_
             else:
                 blockwise.backward(operands, options, span, inputs, sums)
     return Gradients._make(None if t is None else total.to(t.dtype) for total, t in zip(sums, wanted, strict=True))
+
+
+def captured_backward(
+    operands: Operands, options: Options, inputs: BackwardInputs, slots: tuple[int, ...], sums: list[Tensor]
+) -> None:
+    with torch.autocast(operands.q.device.type, enabled=False):
+        for span in spans_of(operands):
+            blockwise.captured_backward(operands, options, span, inputs, dict(zip(slots, sums, strict=True)))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ...._runtime import Backend, Device
-from ...problem import Call
+from ...problem import FUNCTION_FEATURES, Call
 
 
 def _limits(call: Call, device: Device) -> Iterator[str]:
@@ -23,7 +23,7 @@ TORCH = Backend(
         "bias", "sink_logits", "mask", "alibi_slopes", "q_descale", "k_descale", "v_descale", "dropout_keys",
         "cu_seqlens_q", "cu_seqlens_k", "q_lengths", "k_lengths", "k_start", "page_table", "cache_rows",
         "left", "right", "sink_tokens", "chunk", "top_left", "softcap", "dropout_p", "deterministic", "overfull",
-        "batch_invariant", "mask_of_new_keys",
+        "batch_invariant", "mask_of_new_keys", "max_scores", *FUNCTION_FEATURES,
     }),
     limits=_limits,
     priority=_priority,

@@ -1,5 +1,6 @@
 """A block of queries, the tiles of keys that it can see, and their scores. All is `(batch, heads, rows, columns)`."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -7,8 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...._runtime import cdiv
 from ...dropout import keep_gain, kept_entries
+from ...mods.derivatives import differentiated
+from ...mods.functions import mask_function, score_function
 from ...problem import MAX_LENGTH, UNBOUNDED, Operands, Options, scale_before_tanh
+from . import functions
 from .spans import Span, may_read, pieces, shifted, size
 
 
@@ -52,6 +57,7 @@ class Block:
         self.operands, self.options, self.span, self.queries, self.width = operands, options, span, queries, width
         self.rows = (span.batch, slice(None), queries)
         self.dtype = operands.lse_dtype
+        self.is_masked = operands.mask is not None or options.has_mask_function
         # Integers, or tensors with an entry for each sequence.
         bounds: Any = span.bounds or (span.queries.stop, span.keys.start, span.keys.stop)
         self.q_end, self.k_start, self.k_end = bounds
@@ -85,9 +91,10 @@ class Block:
                 hidden = _either(None if self._wholly_in_range(keys) else self._out_of_range(keys), self._absent(keys))
                 if self.operands.mask is not None:
                     hidden = _either(hidden, ~self._mask(keys))
-                    if may_read(hidden) and hidden.all():
-                        continue
-                yield keys, hidden
+                if self.options.has_mask_function:
+                    hidden = _either(hidden, ~self._mask_function(keys))
+                if not (self.is_masked and may_read(hidden) and hidden.all()):
+                    yield keys, hidden
 
     def capped_scores(self, q: Tensor, k: Tensor) -> Tensor:
         scores, softcap = self.product(q, k.mT), self.options.softcap
@@ -95,15 +102,26 @@ class Block:
             return scores.mul_(scale_before_tanh(self.options)).tanh_().mul_(softcap)
         return scores.mul_(self.options.scale)
 
-    def finish_scores(self, scores: Tensor, keys: slice, hidden: Tensor | None) -> Tensor:
-        """Add ALiBi and the bias, and hide, in place."""
+    def biased_scores(self, scores: Tensor, keys: slice) -> Tensor:
+        """Add ALiBi and the bias, in place."""
         if self.operands.alibi_slopes is not None:
             d, j = self._coordinates(keys)
             slopes = broadcast_part(self.operands.alibi_slopes, self.span.sequences).to(self.dtype)
             scores.addcmul_(slopes[..., None, None], (d - j).abs().to(self.dtype), value=-1)
         if self.operands.bias is not None:
             scores.add_(broadcast_part(self.operands.bias, *self.rows, keys))
-        return scores if hidden is None else scores.masked_fill_(hidden, -math.inf)
+        return scores
+
+    def finish_scores(self, scores: Tensor, keys: slice, hidden: Tensor | None, *also: int) -> tuple[Tensor, Any]:
+        """Apply the score function and hide, perhaps in place. Return its graph's values too, with the nodes `also`."""
+        values = None
+        if (function := score_function(self.operands, self.options)) is not None:
+            function = function._replace(graph=differentiated(self.options.score_mod).graph)
+            values = functions.evaluate(
+                function, [function.graph.result, *also], self._indices(keys) | {"score": scores}
+            )
+            scores = torch.empty_like(scores).copy_(values[function.graph.result])
+        return scores if hidden is None else scores.masked_fill_(hidden, -math.inf), values
 
     def dropout_factors(self, keys: slice) -> Tensor | None:
         if self.operands.dropout_keys is None:
@@ -143,6 +161,38 @@ class Block:
         columns = self._positions(keys) - self.k_start - self.to_diagonal
         columns = columns.view(-1, 1, 1, size(keys)).expand(size(self.span.batch), -1, -1, -1)
         return mask.take_along_dim(columns.clamp(0, mask.shape[3] - 1), 3) | (columns < self.span.queries.start)
+
+    def _indices(self, keys: slice) -> dict[str, Tensor]:
+        """The arguments of the user's functions."""
+        b, h = self._positions(self.span.sequences), self._positions(slice(0, self.operands.q.shape[2]))
+        q_idx = self._positions(shifted(self.queries, -self.span.queries.start))
+        kv_idx = self._positions(keys).view(1, 1, 1, -1) - self.k_start
+        indices = {
+            "b": b.view(-1, 1, 1, 1),
+            "h": h.view(1, -1, 1, 1),
+            "q_idx": q_idx.view(1, 1, -1, 1),
+            "kv_idx": kv_idx,
+        }
+        return {name: index.int() for name, index in indices.items()}
+
+    def _mask_function(self, keys: slice) -> Tensor:
+        function: Any = mask_function(self.operands, self.options)
+        inputs = self._indices(keys)
+        if self.operands.block_mask is not None:
+            (first_row, table), (rows, columns, _) = self._block_table, self.options.block_shape
+            places = (inputs["b"] - self.span.sequences.start, inputs["h"], inputs["q_idx"] // rows - first_row)
+            pairs = zip((*places, inputs["kv_idx"] // columns), table.shape, strict=True)
+            inputs["block"] = table[tuple(place.clamp(0, extent - 1) for place, extent in pairs)]
+        visible = functions.evaluate(function, [function.graph.result], inputs)[function.graph.result]
+        return visible.expand(torch.broadcast_shapes(visible.shape, (1, 1, 1, size(keys))))
+
+    @functools.cached_property
+    def _block_table(self) -> tuple[int, Tensor]:
+        """The first row of blocks that these queries meet, and the table from there."""
+        (rows, columns, keys), queries = self.options.block_shape, shifted(self.queries, -self.span.queries.start)
+        met = slice(queries.start // rows, cdiv(queries.stop, rows))
+        lists = [broadcast_part(tensor, self.span.sequences)[:, :, met] for tensor in self.operands.block_mask]
+        return met.start, functions.block_table(lists, cdiv(keys, columns))
 
     def _cache_rows(self, keys: slice) -> Tensor | None:
         """Each key's page, or its row of the cache: `(sequences, keys or 1)`."""

@@ -15,9 +15,11 @@ from ...common.records import BlockLists, Params, RowStats, Schedule, View
 from ...common.scores import (
     apply_bias,
     apply_dropout,
+    apply_score_mod,
     apply_softcap,
     get_scales,
     recompute_p,
+    score_mod_backward,
     softcap_backward,
     softmax_backward,
 )
@@ -61,12 +63,16 @@ def attention_backward(
     row_stats: RowStats,
     dq_or_dk: View,
     dv: View,
+    captured_sums: tl.tuple,
     params: Params,
     schedule: Schedule,
     block_lists: BlockLists,
     cfg: tl.constexpr,
 ) -> None:
-    """The two pairs are (Q, dO) and (K, V), in either order. `dq_or_dk` or `dv` may be None."""
+    """The two pairs are (Q, dO) and (K, V), in either order. Any of the three results may be None.
+
+    `captured_sums` are the gradients of a score function's tensors. They alone are added to atomically.
+    """
     work = get_work_tile(tl.program_id(0), schedule, params.seqlens, cfg)
     if work.block < 0:
         return
@@ -96,14 +102,20 @@ def attention_backward(
                 row_max, lse_log2, delta = load_row_stats(row_stats, stats_offset + inner)
             pos = Positions(inner if cfg.kv_outer else outer, outer if cfg.kv_outer else inner, head)
             tanh = apply_softcap(tiles.matmul_nt(outer_qk, inner_qk, cfg), scales, params, cfg)
-            scores = apply_bias(tanh, None, pos, seqlen, scales, params)
+            biased = apply_bias(tanh, None, pos, seqlen, scales, params)
+            scores, slope, _ = apply_score_mod(biased, pos, seqlen, params, cfg)
             if needs_mask:
-                scores = apply_mask(scores, pos, seqlen, params, cfg)
+                scores = apply_mask(scores, pos, seqlen, params, cfg, (first, start))
             p = recompute_p(scores - row_max, lse_log2, scales, cfg)
             p = zero_past_end(p, pos.query, seqlen, params)
             p_dropped = apply_dropout(p, (), pos, seqlen, params, cfg)
             ds = softmax_backward(p, p_dropped, tiles.matmul_nt(outer_dov, inner_dov, cfg), delta, params)
-            ds = zero_past_end(ds, pos.query, seqlen, params)
+            if captured_sums is not None:
+                visible, query = (p != 0) & (pos.query < seqlen.q_length), pos.query + seqlen.trimmed
+                cfg.captured_gradients(
+                    biased, seqlen.seq_idx, head, query, pos.key, params.score_mod, ds, visible, captured_sums
+                )
+            ds = zero_past_end(score_mod_backward(ds, p, slope, params, cfg), pos.query, seqlen, params)
             if dv is not None:
                 acc_dv = tiles.matmul_acc(acc_dv, p_dropped.to(inner_dov[0].dtype), inner_dov, cfg)
             if dq_or_dk is not None:

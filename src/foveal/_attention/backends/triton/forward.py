@@ -9,7 +9,7 @@ from ...common.epilogue import store_output, store_row_outputs
 from ...common.mask import Positions, apply_mask, block_at, get_block_range, within_reach
 from ...common.pages import load_page, page_exists, row_in_page
 from ...common.records import BlockLists, Params, RowOutputs, Schedule, SeqlenParams, View, WorkTable
-from ...common.scores import apply_bias, apply_dropout, apply_softcap, get_scales
+from ...common.scores import apply_bias, apply_dropout, apply_score_mod, apply_softcap, get_scales
 from ...common.seqlen import SeqlenInfo, get_seqlen_info
 from ...common.softmax import finalize, init_softmax, online_softmax
 from ...common.split_kv import Partials, partial_rows, partial_scale, split_range, store_partial_stats
@@ -101,8 +101,9 @@ def attention_forward(
         pos = Positions(query[:, None], key[None, :], work.head if cfg.pack_gqa == 1 else head[:, None])
         acc_s = tiles.matmul_nt(queries, tiles.load(k_rows, valid, k.dim, cfg.head_dim_chunks, cfg.dim), cfg)
         scores = apply_bias(apply_softcap(acc_s, scales, params, cfg), None, pos, seqlen, scales, params)
+        scores = apply_score_mod(scores, pos, seqlen, params, cfg)[0]
         if needs_mask:
-            scores = apply_mask(scores, pos, seqlen, params, cfg)
+            scores = apply_mask(scores, pos, seqlen, params, cfg, (work.block * cfg.tile_outer, start))
         if params.seqlens.page_table is not None:
             scores = tl.where(valid[None, :], scores, float("-inf"))
         p, rescale, softmax = online_softmax(scores, softmax, scales, cfg)

@@ -24,8 +24,8 @@ _smaller = partial(tuning.smaller, min_inner=16)
 
 def jvp(plan: Plan, operands: Operands, options: Options, tangents: Tangents, tf32: bool) -> DualResult:
     params, base = make_params(operands, options), base_config(operands, options, plan.device, tf32)
-    result, row_outputs = allocate_result(plan, operands, keep_stats=True)
-    out_tangent, lse_tangent, _ = allocate_result(plan, operands, keep_stats=False)[0]
+    result, row_outputs = allocate_result(plan, operands, options, keep_stats=True)
+    out_tangent, lse_tangent, _ = allocate_result(plan, operands, options, keep_stats=False)[0]
     # The fill writes zeros to `row_max`, so the LSE's tangent takes its place. The second launch is the usual one.
     plan_fill_padding(plan, params, out_tangent, row_outputs=row_outputs._replace(row_max=lse_tangent.unaligned()))
     plan_fill_padding(plan, params, result.out, row_outputs=row_outputs)
@@ -35,7 +35,7 @@ def jvp(plan: Plan, operands: Operands, options: Options, tangents: Tangents, tf
     def launch(tiling: Tiling) -> None:
         cfg = replace(base, tile_outer=tiling.tile_outer, tile_inner=tiling.tile_inner)
         schedule = swizzled_schedule(operands, options, plan.device, cfg)
-        block_lists = plan_block_lists(plan, operands, params, schedule, cfg)
+        block_lists = plan_block_lists(plan, operands, options, params, schedule, cfg)
         plan.launch(
             attention_jvp, (schedule.total,), *tensors, view(out_tangent), lse_tangent, params, schedule, block_lists,
             cfg, **launch_options(tiling, *operands[:3], *tangents[:3]),
@@ -73,7 +73,7 @@ def hvp(
     def launch(kv_outer: bool, results: tuple[Buffer | None, Buffer | None], tiling: Tiling) -> None:
         cfg = replace(base, tile_outer=tiling.tile_outer, tile_inner=tiling.tile_inner, kv_outer=kv_outer)
         schedule = swizzled_schedule(operands, options, device, cfg, group if kv_outer else 1)
-        block_lists = plan_block_lists(plan, operands, params, schedule, cfg)
+        block_lists = plan_block_lists(plan, operands, options, params, schedule, cfg)
         plan.launch(
             attention_hvp, (schedule.total,), pairs[kv_outer], pairs[not kv_outer], row_stats, second_order,
             *[result and view(result) for result in results], params, schedule, block_lists, cfg,

@@ -10,11 +10,13 @@ from ...._runtime import Buffer, Device, KernelTooLargeError, Plan
 from ...._runtime.pdl import supports_pdl
 from ...common.bias_grad import plan_bias_grad
 from ...common.block_lists import plan_block_lists
+from ...common.block_table import plan_block_table
 from ...common.bwd_preprocess import plan_bwd_preprocess
 from ...common.combine import Combine, plan_combine
 from ...common.fill_padding import plan_fill_padding
+from ...common.mod_source import gradient_function
 from ...common.params import allocate_dk_dv, allocate_result, make_config, make_params, view
-from ...common.records import Config, WorkTable
+from ...common.records import Config, Params, RowStats, WorkTable
 from ...common.tile_scheduler import dkv_heads_per_block, swizzled_schedule
 from ...problem import FP8, BackwardInputs, Gradients, Operands, Options, Result, is_serving
 from . import serving, tuning
@@ -24,9 +26,9 @@ from .tuning import Tiling
 
 
 def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, tf32: bool) -> Result:
-    device, params = plan.device, make_params(operands, options)
+    device, params = plan.device, plan_block_table(plan, operands, options, make_params(operands, options))
     base = base_config(operands, options, device, tf32)
-    result, row_outputs = allocate_result(plan, operands, keep_stats)
+    result, row_outputs = allocate_result(plan, operands, options, keep_stats)
     serves = is_serving(operands, options)
     if serves:
         base = replace(base, pack_gqa=params.group)
@@ -36,7 +38,7 @@ def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, 
     def launch(tiling: Tiling) -> None:
         cfg = replace(base, tile_outer=tiling.tile_outer, tile_inner=tiling.tile_inner)
         schedule = swizzled_schedule(operands, options, device, cfg, cfg.pack_gqa)
-        block_lists = plan_block_lists(plan, operands, params, schedule, cfg)
+        block_lists = plan_block_lists(plan, operands, options, params, schedule, cfg)
         if serves:
             division = serving.divide(plan, operands, options, params, schedule, (result.out, row_outputs), cfg)
         else:
@@ -68,7 +70,7 @@ def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, 
 def backward(
     plan: Plan, operands: Operands, options: Options, inputs: BackwardInputs, bias_grad: bool, tf32: bool
 ) -> Gradients:
-    device, params = plan.device, make_params(operands, options, backward=True)
+    device, params = plan.device, plan_block_table(plan, operands, options, make_params(operands, options, True))
     base = base_config(operands, options, device, tf32)
     row_stats, dsink = plan_bwd_preprocess(plan, operands, inputs, params, base)
     key_tiling = tuning.from_table(tuning.BACKWARD_DKV, operands, base)
@@ -79,21 +81,7 @@ def backward(
     dk, dv = allocate_dk_dv(plan, operands, heads_per_block)
     plan_fill_padding(plan, params, dq)
     plan_fill_padding(plan, params, dk, dv, keys=True)
-    query_side, key_side = (view(operands.q), view(inputs.dout)), (view(operands.k), view(operands.v))
-
-    def run_pass(best: Tiling, *, kv_outer: bool, dq_or_dk: Buffer | None = None, dv: Buffer | None = None) -> None:
-        def launch(tiling: Tiling) -> None:
-            cfg = replace(base, tile_outer=tiling.tile_outer, tile_inner=tiling.tile_inner, kv_outer=kv_outer)
-            schedule = swizzled_schedule(operands, options, device, cfg, heads_per_block if kv_outer else 1)
-            block_lists = plan_block_lists(plan, operands, params, schedule, cfg)
-            sides = (key_side, query_side) if kv_outer else (query_side, key_side)
-            plan.launch(
-                attention_backward, (schedule.total,), *sides, row_stats, dq_or_dk and view(dq_or_dk), dv and view(dv),
-                params, schedule, block_lists, cfg, **launch_options(tiling, *operands[:3], inputs.dout),
-            )  # fmt: skip
-
-        launch_fitting(plan, launch, best, partial(tuning.smaller, min_inner=16))
-
+    run_pass = partial(_backward_pass, plan, operands, options, inputs.dout, row_stats, params, base, heads_per_block)
     run_pass(tuning.from_table(tuning.BACKWARD_DQ, operands, base), kv_outer=False, dq_or_dk=dq)
     if base.max_padded_dim * operands.q.dtype.itemsize <= 256:
         run_pass(key_tiling, kv_outer=True, dq_or_dk=dk, dv=dv)
@@ -102,6 +90,54 @@ def backward(
         run_pass(tuning.from_table(tuning.FORWARD, operands, base), kv_outer=True, dv=dv)
     dbias = plan_bias_grad(plan, operands, inputs, row_stats, params, base) if bias_grad else None
     return Gradients(dq, dk, dv, dbias, dsink)
+
+
+def captured_backward(
+    plan: Plan,
+    operands: Operands,
+    options: Options,
+    inputs: BackwardInputs,
+    slots: tuple[int, ...],
+    sums: list[Buffer],
+    tf32: bool,
+) -> None:
+    """Add the gradients of the score function's tensors in `slots` to `sums`."""
+    params = plan_block_table(plan, operands, options, make_params(operands, options, True))
+    base = base_config(operands, options, plan.device, tf32)
+    row_stats, _ = plan_bwd_preprocess(plan, operands, inputs, params, base)
+    base = replace(base, captured_gradients=gradient_function(options.score_mod, slots, base.fast_tanh))
+    tiling = tuning.from_table(tuning.BACKWARD_DQ, operands, base)
+    _backward_pass(plan, operands, options, inputs.dout, row_stats, params, base, 1, tiling, False, sums=tuple(sums))
+
+
+def _backward_pass(
+    plan: Plan,
+    operands: Operands,
+    options: Options,
+    dout: Buffer,
+    row_stats: RowStats,
+    params: Params,
+    base: Config,
+    heads_per_block: int,
+    best: Tiling,
+    kv_outer: bool,
+    dq_or_dk: Buffer | None = None,
+    dv: Buffer | None = None,
+    sums: tuple[Buffer, ...] | None = None,
+) -> None:
+    query_side, key_side = (view(operands.q), view(dout)), (view(operands.k), view(operands.v))
+    sides = (key_side, query_side) if kv_outer else (query_side, key_side)
+
+    def launch(tiling: Tiling) -> None:
+        cfg = replace(base, tile_outer=tiling.tile_outer, tile_inner=tiling.tile_inner, kv_outer=kv_outer)
+        schedule = swizzled_schedule(operands, options, plan.device, cfg, heads_per_block if kv_outer else 1)
+        block_lists = plan_block_lists(plan, operands, options, params, schedule, cfg)
+        plan.launch(
+            attention_backward, (schedule.total,), *sides, row_stats, dq_or_dk and view(dq_or_dk), dv and view(dv),
+            sums, params, schedule, block_lists, cfg, **launch_options(tiling, *operands[:3], dout),
+        )  # fmt: skip
+
+    launch_fitting(plan, launch, best, partial(tuning.smaller, min_inner=16))
 
 
 def base_config(operands: Operands, options: Options, device: Device, tf32: bool) -> Config:

@@ -1,0 +1,1 @@
+"""Users' score and mask functions. They are traced to graphs, which the backends run or compile."""
