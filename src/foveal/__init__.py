@@ -11,6 +11,7 @@ from ._attention.cache import attention_with_cache, write_cache
 from ._attention.flex import flex_attention
 from ._attention.mods.api import MaskMod, ScoreMod
 from ._attention.packing import pack, unpack
+from ._attention.plot import plot_mask
 from ._attention.precompile import precompile
 from ._attention.sdpa import scaled_dot_product_attention
 from ._merge import merge
@@ -39,6 +40,7 @@ __all__ = [
     "nn",
     "override_sdpa",
     "pack",
+    "plot_mask",
     "precompile",
     "scaled_dot_product_attention",
     "softmax",

@@ -19,9 +19,34 @@ both = on(CPU, INTERPRETER)
 slow_too = on(CPU, INTERPRETER) if FULL else on(CPU)
 
 
-@both
+@slow_too
 def test_every_operation(target):
     mods.check_every_operation(target)
+
+
+@on(INTERPRETER)
+def test_the_source_of_every_operation(target):
+    import triton
+    import triton.language as tl
+
+    from foveal._attention.common.mod_source import score_function
+    from foveal._attention.common.records import Array, Captured
+
+    @triton.jit
+    def apply(function: tl.constexpr, captured, scores, values, slopes):
+        rows = tl.arange(0, 64)
+        value, slope, _ = function(tl.load(scores + rows), 0, 0, rows - 20, 0, captured)
+        tl.store(values + rows, value)
+        tl.store(slopes + rows, slope)
+
+    scores, n, found = torch.randn(64, requires_grad=True), torch.arange(64).int() - 20, torch.empty(2, 64)
+    for operation in mods.every_operation("cpu"):
+        traced = trace("score_mod", lambda s, b, h, q, k, f=operation: f(s, q), scores.device)
+        captured = Captured(tuple(Array(t, tuple(t.shape), t.stride()) for t in traced.tensors), traced.integers)
+        apply[(1,)](score_function(traced.graph, False), captured, scores.detach(), *found)
+        expected = operation(scores, n) + scores * 0
+        torch.testing.assert_close(found[0], expected, rtol=1e-5, atol=1e-5)
+        torch.testing.assert_close(found[1], torch.autograd.grad(expected.sum(), scores)[0], rtol=1e-4, atol=1e-4)
 
 
 @slow_too
@@ -69,12 +94,14 @@ def test_a_list_that_overflows_ends_in_a_run(target, monkeypatch):
 
 @both
 def test_functions_combine_with_every_other_option(target):
-    q, k, v = target.qkv(2, 70, 100, 2, 16, kv_heads=1)
+    batch, queries, keys = (1, 20, 50) if target.interpreted and not FULL else (2, 70, 100)
+    q, k, v = target.qkv(batch, queries, keys, 2, 16, kv_heads=1)
     target.check(
-        q, k, v, window=(60, 5), sink_tokens=3, softcap=4.0, dropout_p=0.2, mask=torch.rand(70, 100) < 0.9,
-        bias=torch.randn(2, 70, 100, dtype=q.dtype), alibi_slopes=torch.rand(2) / 9, sink_logits=torch.randn(2),
-        score_mod=lambda s, b, h, q, k: s * (1 + b) + (s * (k % 3)).sin(), mask_mod=lambda b, h, q, k: (q + k + b) % 5 > 0,
-        block_mask=mods.top_k_blocks("cpu", 1, 2, 70, 100, (32, 16), 5, lambda b, h, q, k: k % 2 == h),
+        q, k, v, window=(keys // 2, 5), sink_tokens=3, softcap=4.0, dropout_p=0.2, mask=torch.rand(queries, keys) < 0.9,
+        bias=torch.randn(2, queries, keys, dtype=q.dtype), alibi_slopes=torch.rand(2) / 9, sink_logits=torch.randn(2),
+        score_mod=lambda s, b, h, q, k: s * (1 + b) + (s * (k % 3)).sin(),
+        mask_mod=lambda b, h, q, k: (q + k + b) % 5 > 0,
+        block_mask=mods.top_k_blocks("cpu", 1, 2, queries, keys, (32, 16), keys // 16, lambda b, h, q, k: k % 2 == h),
     )  # fmt: skip
 
 
@@ -255,6 +282,37 @@ def test_flex_attention_is_a_swap():
     torch.testing.assert_close(foveal.flex_attention(q, q, q, return_lse=True)[1], aux.lse)
     with pytest.raises(ValueError, match="enable_gqa"):
         foveal.flex_attention(q, k, v)
+
+
+def test_transforms_give_first_derivatives_and_refuse_higher_ones():
+    (q, k, v), tables = random_qkv(1, 6, 6, 2, 8), torch.randn(3, 6)
+
+    def loss(q, table, attend=foveal.attention):
+        return attend(q, k, v, score_mod=lambda s, b, h, i, j: s * table[j], mask_mod=mods.causal).square().sum()
+
+    gradients = torch.func.grad(loss, (0, 1))
+    expected = map(torch.stack, zip(*(gradients(q, table, reference_attention) for table in tables), strict=True))
+    torch.testing.assert_close(torch.func.vmap(gradients, (None, 0))(q, tables), tuple(expected))
+    with pytest.raises(NotImplementedError, match="score_mod"):
+        torch.func.jvp(lambda q: loss(q, tables[0]), (q,), (q,))
+    with pytest.raises(NotImplementedError, match="captured"):
+        torch.func.grad(lambda table: gradients(q, table)[1].sum())(tables[0])
+
+
+def test_max_scores_under_vmap():
+    q, k, v = random_qkv(3, 6, 6, 2, 8)
+    mapped = torch.func.vmap(lambda *qkv: foveal.attention(*qkv, return_max_scores=True)[1])
+    found = mapped(q[:, None].requires_grad_(), k[:, None], v[:, None])
+    torch.testing.assert_close(found[:, 0], torch.einsum("bihd,bjhd->bhij", q, k).amax(-1) / 8**0.5)
+
+
+def test_a_plot_shows_the_share_of_each_pixel_that_is_visible():
+    axes = pytest.importorskip("matplotlib.figure").Figure().subplots()
+    mask, i, j = torch.rand(3, 1, 20, 512) < 0.7, torch.arange(20)[:, None], torch.arange(512)
+    options = {"mask": mask, "window": (300, 0), "mask_mod": lambda b, h, i, j: (i + j) % 5 >= b + h}
+    (image,) = foveal.plot_mask(20, 512, batch=1, head=2, axes=axes, **options).images
+    visible = mask[1, 0] & (j <= i + 492) & (j >= i + 192) & ((i + j) % 5 >= 3)
+    torch.testing.assert_close(torch.tensor(image.get_array().data), visible.view(20, 256, 2).float().mean(-1))
 
 
 class Layer(torch.nn.Module):

@@ -1,4 +1,4 @@
-"""Score and mask functions and block masks in compiled kernels. Each function compiles its own, so the cases are few."""
+"""Score and mask functions and block masks on a GPU. Each function compiles its own kernels, so cases are few."""
 
 import pytest
 import torch

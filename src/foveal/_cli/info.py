@@ -13,7 +13,7 @@ from .._runtime import device_of
 from .terminal import console
 
 _EXTRAS = {
-    "matplotlib": ("plots from `foveal bench`", "pip install matplotlib"),
+    "matplotlib": ("plots from `foveal bench` and `foveal.plot_mask`", "pip install matplotlib"),
     "transformers": ("foveal.integrations.transformers", "pip install transformers"),
     "diffusers": ("foveal.integrations.diffusers", "pip install diffusers"),
 }
