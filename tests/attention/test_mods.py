@@ -35,13 +35,13 @@ def test_the_source_of_every_operation(target):
     @triton.jit
     def apply(function: tl.constexpr, captured, scores, values, slopes):
         rows = tl.arange(0, 64)
-        value, slope, _ = function(tl.load(scores + rows), 0, 0, rows - 20, 0, captured)
+        value, slope, _ = function(tl.load(scores + rows), 0, 0, rows, 0, captured)
         tl.store(values + rows, value)
         tl.store(slopes + rows, slope)
 
     scores, n, found = torch.randn(64, requires_grad=True), torch.arange(64).int() - 20, torch.empty(2, 64)
     for operation in mods.every_operation("cpu"):
-        traced = trace("score_mod", lambda s, b, h, q, k, f=operation: f(s, q), scores.device)
+        traced = trace("score_mod", lambda s, b, h, q, k, f=operation: f(s, q - 20), scores.device)
         captured = Captured(tuple(Array(t, tuple(t.shape), t.stride()) for t in traced.tensors), traced.integers)
         apply[(1,)](score_function(traced.graph, False), captured, scores.detach(), *found)
         expected = operation(scores, n) + scores * 0
@@ -312,7 +312,7 @@ def test_a_plot_shows_the_share_of_each_pixel_that_is_visible():
     options = {"mask": mask, "window": (300, 0), "mask_mod": lambda b, h, i, j: (i + j) % 5 >= b + h}
     (image,) = foveal.plot_mask(20, 512, batch=1, head=2, axes=axes, **options).images
     visible = mask[1, 0] & (j <= i + 492) & (j >= i + 192) & ((i + j) % 5 >= 3)
-    torch.testing.assert_close(torch.tensor(image.get_array().data), visible.view(20, 256, 2).float().mean(-1))
+    torch.testing.assert_close(torch.tensor(image.get_array().data).float(), visible.view(20, 256, 2).float().mean(-1))
 
 
 class Layer(torch.nn.Module):

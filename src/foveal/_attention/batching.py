@@ -45,6 +45,12 @@ _FEATURES = {
 }  # fmt: skip
 
 
+def mapped_as_lists_are(operands: Operands) -> Operands:
+    """The dispatcher does not look into optional lists. So Q is mapped over wherever a tensor in one of them is."""
+    listed = (*(operands.captured or ()), *(operands.block_mask or ()))
+    return operands._replace(q=operands.q + sum([tensor.new_zeros((), dtype=torch.int32) for tensor in listed]))
+
+
 def forward_rule(operator: Callable[..., Any], size: int, *args: Any) -> tuple[Any, ...]:
     """Only here can it be seen whether a backward pass will follow, since a mapped tensor hides `requires_grad`."""
     operands, options, (keep_stats,) = unflattened(args)

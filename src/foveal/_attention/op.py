@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import Operator, check_out, composite_operator, fast_path, is_differentiated, planned, store_out
+from .._runtime.torch_internals import in_functorch
 from . import batching, dispatch, higher_order
 from .checks import check_differentiable, check_lengths
 from .mods.functions import score_function
@@ -23,6 +24,8 @@ def attend(operands: Operands, options: Options) -> tuple[Tensor, ...]:
         if options.max_scores:
             raise ValueError("torch.jit.trace cannot record return_max_scores: use torch.export")
         return _traceable(*flattened(operands, options))
+    if (operands.captured or operands.block_mask) and in_functorch():
+        operands = batching.mapped_as_lists_are(operands)
     training = False
     if torch.is_grad_enabled():
         for operand in (*operands[: len(Gradients._fields)], *(operands.captured or ())):

@@ -52,7 +52,7 @@ def plot_mask(
         from matplotlib import pyplot
 
         axes = pyplot.subplots()[1]
-    axes.imshow(image.cpu(), cmap="Blues", vmin=0, vmax=1, extent=(0, keys, queries, 0), interpolation="nearest")
+    axes.imshow(image.tolist(), cmap="Blues", vmin=0, vmax=1, extent=(0, keys, queries, 0), interpolation="nearest")
     axes.set(xlabel="key", ylabel="query")
     return axes
 

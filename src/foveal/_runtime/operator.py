@@ -191,7 +191,7 @@ def _autograd_function(name: str, save: Callable[..., None], backward: Callable[
         if tangents is not None:
             ctx.tangents = tangents
         save(ctx, args, outputs)
-        return outputs
+        return tuple(outputs) if isinstance(outputs, list) else outputs  # Tensors in a list would get no history.
 
     def jvp(ctx: Any, *_: Any) -> Any:
         return vars(ctx).pop("tangents")
