@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from torch.nn.attention import flex_attention as flex
+from torch.testing._internal.two_tensor import TwoTensor
 
 import foveal
 from foveal._attention.mods.derivatives import differentiated
@@ -244,12 +245,14 @@ def test_what_cannot_be_compiled_is_named_with_its_line(function, message):
 def test_bad_arguments():
     q, k, v = random_qkv(2, 40, 40, 4, 8)
     elsewhere, empty = torch.ones(40, device="meta"), torch.ones(0)
+    wrapper = TwoTensor(torch.ones(40), torch.ones(40))
     for error, message, options in [
         (TypeError, "mask_mod must return a boolean", {"mask_mod": lambda b, h, i, j: i - j}),
         (TypeError, "score_mod must be a function", {"score_mod": 3}),
         (TypeError, "score_mod cannot be a MaskMod", {"score_mod": foveal.MaskMod(mods.causal)}),
         (TypeError, "block_mask must be PyTorch's BlockMask", {"block_mask": mods.causal}),
         (ValueError, "that score_mod captures", {"score_mod": lambda s, b, h, i, j: s + elsewhere[i]}),
+        (TypeError, "must be a plain tensor", {"score_mod": lambda s, b, h, i, j: s + wrapper[i]}),
         (ValueError, "cannot index a tensor of shape", {"score_mod": lambda s, b, h, i, j: s + empty[i]}),
         (ValueError, "made for lengths", {"block_mask": mods.top_k_blocks("cpu", 1, 1, 40, 41, (16, 16), 1)}),
         (ValueError, "must broadcast", {"block_mask": mods.top_k_blocks("cpu", 1, 2, 40, 40, (16, 16), 1)}),

@@ -24,7 +24,6 @@ from .._runtime import (
 from .._runtime.placeholder import as_meta
 from .backends import BACKENDS, HOPPER, TORCH, TORCH_HIGHER_ORDER, TRITON, TRITON_HIGHER_ORDER
 from .backends.hopper.support import is_mappable, suits_model
-from .checks import filled
 from .choice import Explanation
 from .mods.functions import check_captured
 from .problem import BackwardInputs, Call, DualResult, Gradients, Operands, Options, Result, Tangents, stats_planes
@@ -66,7 +65,7 @@ def captured_backward(
 ) -> list[Tensor]:
     """The gradients of these captured tensors. Both GPU backends scatter them with the portable kernel's atomics."""
     tensors = [operands.captured[slot] for slot in slots]
-    sums = [filled(operands.q, tensor.shape, 0, operands.lse_dtype) for tensor in tensors]
+    sums = [_zeros_like(tensor, operands.lse_dtype) for tensor in tensors]
     on_kernels = _backend_of(Call(operands, options, True)).launches_kernels
     if on_kernels and not options.deterministic:
         _launch(TRITON, "captured_backward", operands, options, inputs, slots, sums)
@@ -74,6 +73,14 @@ def captured_backward(
         inputs = inputs._replace(stats=None) if on_kernels else inputs
         TORCH.run("captured_backward", lambda *_: None, operands, options, inputs, slots, sums)
     return [total.to(tensor.dtype) for total, tensor in zip(sums, tensors, strict=True)]
+
+
+def _zeros_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return call_eagerly(_new_zeros, tensor, dtype, like=lambda: tensor.new_empty(tensor.shape, dtype=dtype))
+
+
+def _new_zeros(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.new_zeros(tensor.shape, dtype=dtype)
 
 
 def max_scores_of(stats: Tensor) -> Tensor:

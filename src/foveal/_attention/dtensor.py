@@ -31,6 +31,8 @@ _AXES: dict[str, Axes] = {
 
 def attend_sharded(attend: Callable[..., Any], operands: Operands, options: Options) -> Any:
     """Run `attend` on this rank's shards, and return its results as `DTensor`s."""
+    if options.score_mod or options.has_mask_function:  # They would see each rank's own batch and head indices.
+        raise NotImplementedError("attention over DTensors takes no score_mod, mask_mod or block_mask")
     sharding, local = _Sharding(operands), {}
     for name, tensor in zip(operands._fields, operands, strict=True):
         if tensor is None:

@@ -37,7 +37,7 @@ def attend(operands: Operands, options: Options) -> tuple[Tensor, ...]:
 
 
 @fast_path
-def attend_into(out: Tensor, operands: Operands, options: Options) -> tuple[Tensor, ...]:
+def attend_into(out: Tensor, operands: Operands, options: Options) -> Any:
     """`out`, filled, and the other results of `attend`, all in the public layout."""
     check_attention_out(out, operands, operands.by_name)
     result, *rows = in_public_layout(operands, *attend(operands, options))

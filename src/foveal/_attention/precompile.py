@@ -12,6 +12,7 @@ from .._runtime.checks import checked_count
 from .._runtime.size_classes import Point, compile_call, compile_size_classes, resize
 from .api import attention
 from .cache import attention_with_cache, write_cache
+from .mods.api import has_untraced, with_traced
 from .sequences import Paged
 
 _BY_SEQUENCE = ("lengths", "k_lengths", "cache_rows", "k_start", "rotary_start")
@@ -55,9 +56,11 @@ def precompile(
     example = dict(inspect.signature(function).bind(*args, **kwargs).arguments)
     if function is attention and not isinstance(example.get("sequences"), Paged):
         raise ValueError("precompile takes calls over a cache, so attention needs sequences=foveal.Paged(...)")
-    for name in ("mask", "bias"):
+    for name in ("mask", "bias", "block_mask"):
         if example.get(name) is not None:
             raise ValueError(f"precompile cannot take a {name}, since it cannot tell which of its axes vary")
+    if has_untraced(example):
+        example = with_traced(example, example["q"])
 
     kernels = compile_call(lambda placeholders: function(**placeholders), example)  # This also checks the example.
     named = _flattened(example)

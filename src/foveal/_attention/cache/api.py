@@ -174,7 +174,7 @@ def attend_appended(
     cu_seqlens_q: Tensor | None,
     out: Tensor | None,
     **options: Any,
-) -> tuple[Tensor, ...]:
+) -> Any:
     """The second half, given the lengths from `append`. If tokens were dropped, the others keep their positions."""
     operands = checks.check_layout(q, k_cache, v_cache, cu_seqlens_q, page_table, cache_rows, k_start)
     operands, settings = with_options(operands._replace(k_lengths=ends), deterministic=False, **options)

@@ -43,6 +43,6 @@ def plan_block_table(plan: Plan, operands: Operands, options: Options, params: P
     (batch, heads, rows), (_, block_keys, keys) = operands.block_mask[0].shape, options.block_shape
     columns = cdiv(keys, block_keys)
     states = plan.empty((batch, heads, rows, columns), torch.int8)
-    table = BlockTable(states, *map(Int64, states.strides[:2]), rows, columns)
+    table = BlockTable(states, Int64(states.strides[0]), Int64(states.strides[1]), rows, columns)
     plan.launch(fill_block_table, (batch * heads * rows,), table, tuple(map(captured_array, operands.block_mask)))
     return params._replace(block_table=table)

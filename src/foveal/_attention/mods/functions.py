@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..._runtime.checks import INTEGERS, check_tensor
@@ -26,7 +27,7 @@ def with_functions(
         if function is not None:
             for tensor in function.tensors:
                 label = "block_mask's mask_mod" if name == "block_mod" else name
-                check_tensor(f"each tensor that {label} captures", tensor, (tensor.dtype,), device)
+                _check_listed(f"each tensor that {label} captures", tensor, (tensor.dtype,), device)
             operands = operands._replace(captured=[*(operands.captured or ()), *function.tensors] or None)
             fields: Any = {name: function.graph, "integers": [*(options.integers or ()), *function.integers] or None}
             options = options._replace(**fields)
@@ -36,11 +37,18 @@ def with_functions(
     return operands, options
 
 
+def _check_listed(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device) -> None:
+    """The dispatcher does not look into optional lists, so a wrapper in one would reach the kernels with no memory."""
+    check_tensor(name, tensor, dtypes, device)
+    if hasattr(tensor, "__tensor_flatten__"):
+        raise TypeError(f"{name} must be a plain tensor, got a {type(tensor).__name__}")
+
+
 def _checked_lists(blocks: Blocks, operands: Operands) -> list[Tensor]:
     """With a batch axis and a head axis each."""
     lists = []
     for index, tensor in enumerate(blocks.lists):
-        check_tensor("each tensor of block_mask", tensor, INTEGERS, operands.q.device)
+        _check_listed("each tensor of block_mask", tensor, INTEGERS, operands.q.device)
         for _ in range(3 + index % 2 - tensor.ndim):
             tensor = tensor.unsqueeze(0)
         lists.append(tensor)

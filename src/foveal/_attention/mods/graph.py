@@ -95,7 +95,8 @@ def joint_mask(mask_mod: str, block_mod: str, has_blocks: bool) -> Graph:
 
     def include(text: str) -> int:
         nonlocal tensors, integers
-        graph, numbers = parse(text), []
+        graph = parse(text)
+        numbers: list[int] = []
         for op, kind, args, detail in graph.nodes:
             slot = detail + tensors if op == "load" else detail + integers if op == "integer" else detail
             numbers.append(builder.add(op, kind, tuple(numbers[arg] for arg in args), slot))

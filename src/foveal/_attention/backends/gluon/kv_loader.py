@@ -95,7 +95,7 @@ def load_block(
     elif seqlens.page_table is not None:  # The page is taken for a short sequence, so TMA stops at its last key.
         row = row_in_page(start, seqlen, cfg)
         keys = gl.where(exists, gl.minimum(seqlen.k_length - start + row, cfg.page_size), 0)
-        load_rows(pipe, count, source, SeqlenInfo(0, 0, 0, 0, page, 0, keys, 0), block.head, row, True)
+        load_rows(pipe, count, source, SeqlenInfo(0, 0, 0, 0, page, 0, keys, 0, 0), block.head, row, True)
     else:
         load_rows(pipe, count, source, seqlen, block.head, start, True)
 
