@@ -17,7 +17,7 @@ def plans():
     q, table, documents = meta(4, 4096, 8, 128), meta(8, 8192, dtype=torch.float32), integers(4, 4096)
 
     def score_mod(score, b, h, i, j):
-        return score.tanh() + table[h, i - j]
+        return score + table[h, i - j]
 
     def mask_mod(b, h, i, j):
         return (documents[b, i] == documents[b, j]) & (j // 48 <= i // 48)

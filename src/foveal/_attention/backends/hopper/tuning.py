@@ -146,7 +146,7 @@ def backward_passes(base: Config, operands: Operands, options: Options) -> list[
     cfg = replace(cfg, tile_outer=128, computes_dq_or_dk=True, use_tma_store=base.max_padded_dim <= 128)
     dq_pass = replace(cfg, tile_inner=wide_tile if cfg.max_padded_dim <= 128 else 64)
     dkv_pass = replace(cfg, tile_inner=wide_tile if cfg.max_padded_dim <= 64 else 64, kv_outer=True, computes_dv=True)
-    if has_spare_registers and dkv_pass.tile_inner == 64 and cfg.fused_exp:
+    if has_spare_registers and dkv_pass.tile_inner == 64 and cfg.fused_exp and not options.has_mask_function:
         dkv_pass = replace(dkv_pass, prefetched_stats=2)
     dv_passes = []
     if cfg.max_padded_dim > 128:  # The accumulators of dK and dV do not fit in the registers together.
