@@ -47,14 +47,13 @@ def appending(x):
 
 
 @on(CPU, HOPPER)
-@pytest.mark.parametrize("function", [appending, *map(OPERATORS.get, ("softmax", "merge", "sparse"))])
-def test_forward_mode_raises(target, function):
+def test_forward_mode_raises(target):
     x = target.qkv(1, 8, 8, 2, 16)[0]
-    function(x)
+    appending(x)
     with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(function, (x,), (x,))
+        torch.func.jvp(appending, (x,), (x,))
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        function(forward_ad.make_dual(x, x))
+        appending(forward_ad.make_dual(x, x))
 
 
 @compiles

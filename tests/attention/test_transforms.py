@@ -4,14 +4,14 @@ import functools
 
 import pytest
 import torch
-from torch.autograd import forward_ad, functional, gradcheck, gradgradcheck
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
 
 import foveal
 from foveal.testing import offsets_of, reference_attention
+from tests.support.transforms import TRANSFORMS, draw, leaves_of, loss_of
 
 from .derivatives import as_function
 from .targets import CPU, FULL, HOPPER, INTERPRETER, on
@@ -19,13 +19,9 @@ from .targets import CPU, FULL, HOPPER, INTERPRETER, on
 OPTIONS = {"causal": True, "softcap": 2.0, "return_lse": True}
 
 
-def draw(*shape):
-    return torch.randn(shape, dtype=torch.float64) + 0.3
-
-
-def inputs_of(*samples):
+def inputs_of():
     """Q, K, V, a bias and sink logits."""
-    return tuple(draw(*samples, *shape) for shape in ((2, 3, 2, 2), (2, 4, 1, 2), (2, 4, 1, 3), (2, 1, 4), (2,)))
+    return tuple(draw(*shape) for shape in ((2, 3, 2, 2), (2, 4, 1, 2), (2, 4, 1, 3), (2, 1, 4), (2,)))
 
 
 def ours(q, k, v, bias, sinks, attention=foveal.attention):
@@ -35,60 +31,7 @@ def ours(q, k, v, bias, sinks, attention=foveal.attention):
 reference = functools.partial(ours, attention=reference_attention)
 
 
-def loss_of(function):
-    def loss(*inputs):
-        out, lse = function(*inputs)
-        return out.sin().sum() + lse.square().sum()
-
-    return loss
-
-
-def leaves_of(inputs):
-    return [tensor.clone().requires_grad_() for tensor in inputs]
-
-
 EVERY = tuple(range(5))
-
-
-def dual_numbers(f, x, t):
-    """One call gives the tangents, the gradients, and the gradients' tangents."""
-    leaves = leaves_of(x)
-    with forward_ad.dual_level():
-        loss = loss_of(f)(*map(forward_ad.make_dual, leaves, t))
-        return [tuple(forward_ad.unpack_dual(y)) for y in (loss, *torch.autograd.grad(loss, leaves))]
-
-
-def mean_flow(f, x, t):
-    leaves = leaves_of(x)
-    (out, _), (tangent, _) = jvp(f, tuple(leaves), t)
-    return torch.autograd.grad((out - tangent.detach()).square().sum(), leaves)
-
-
-def checkpointed_penalty(f, x, t):
-    leaves = leaves_of(x)
-    gradients = torch.autograd.grad(checkpoint(loss_of(f), *leaves, use_reentrant=False), leaves, create_graph=True)
-    return torch.autograd.grad(sum(gradient.square().sum() for gradient in gradients), leaves)
-
-
-TRANSFORMS = {
-    "jvp": jvp,
-    "jvp of V alone": lambda f, x, t: jvp(lambda v: f(*x[:2], v, *x[3:]), x[2:3], t[2:3]),
-    "jvp of the bias alone": lambda f, x, t: jvp(lambda bias: f(*x[:3], bias, x[4]), x[3:4], t[3:4]),
-    "dual numbers": dual_numbers,
-    "mean flow": mean_flow,
-    "checkpointed penalty": checkpointed_penalty,
-    "grad": lambda f, x, t: grad(loss_of(f), EVERY)(*x),
-    "vjp": lambda f, x, t: torch.func.vjp(loss_of(f), *x)[1](t[4][0]),
-    "jacrev": lambda f, x, t: jacrev(f, EVERY)(*x),
-    "jacfwd": lambda f, x, t: jacfwd(f, EVERY)(*x),
-    "forward over reverse": lambda f, x, t: hessian(loss_of(f), EVERY)(*x),
-    "reverse over reverse": lambda f, x, t: jacrev(grad(loss_of(f), EVERY), EVERY)(*x),
-    "reverse over forward": lambda f, x, t: jacrev(jacfwd(loss_of(f), (0, 3)), EVERY)(*x),
-    "an outer level's own tensor": lambda f, x, t: grad(lambda k: grad(loss_of(f))(x[0], k, *x[2:]).sum())(x[1]),
-    "functional.hvp": lambda f, x, t: functional.hvp(loss_of(f), x, t),
-    "functional.jvp": lambda f, x, t: functional.jvp(f, x, t),
-    "batched gradients": lambda f, x, t: functional.hessian(loss_of(f), x, vectorize=True),
-}
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
@@ -196,12 +139,6 @@ def test_dropout_under_vmap_drops_the_same_entries_in_both_passes(randomness, si
     dv, totals = vmap(torch.func.grad_and_value(total), randomness=randomness)(v.expand(3, *v.shape))
     assert_close((dv * v).flatten(1).sum(1), totals)  # It is linear in V.
     assert len(totals.round(decimals=9).unique()) == (1 if randomness == "same" else 3)
-
-
-def test_the_backward_pass_may_lie_outside_vmap():
-    x = leaves_of(inputs_of(3))
-    expected = sum(loss_of(reference)(*sample) for sample in zip(*x, strict=True))
-    assert_close(torch.autograd.grad(vmap(loss_of(ours))(*x).sum(), x), torch.autograd.grad(expected, x))
 
 
 @on(HOPPER, *[INTERPRETER] * FULL)

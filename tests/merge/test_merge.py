@@ -179,13 +179,6 @@ def test_training_through_chunks_is_exact(device):
     torch.testing.assert_close(*(torch.autograd.grad(results, (q, k, v), incoming) for results in (merged, whole)))
 
 
-def test_second_derivative_raises():
-    outs, lses = (torch.stack(given).requires_grad_() for given in chunks(2, PACKED))
-    (gradient,) = torch.autograd.grad(foveal.merge(outs, lses)[0].sum(), lses, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivatives"):
-        gradient.sum().backward()
-
-
 @pytest.mark.parametrize(
     ("spoil", "error", "message"),
     [

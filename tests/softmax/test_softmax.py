@@ -184,13 +184,6 @@ def test_the_operators_are_well_formed(device):
     torch.library.opcheck(torch.ops.foveal.softmax_backward, (x, x.softmax(-1), 0.5, False))
 
 
-def test_a_second_derivative_raises(device):
-    x = torch.randn(4, 32, device=device, requires_grad=True)
-    (dx,) = torch.autograd.grad(foveal.softmax(x).square().sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivatives"):
-        dx.sum().backward()
-
-
 SCORES = torch.zeros(2, 3)
 
 

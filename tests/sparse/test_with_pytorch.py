@@ -119,21 +119,6 @@ def test_schedules_live_as_long_as_the_pattern_or_a_backward_pass_needs_them():
         gc.enable()
 
 
-def test_products_have_second_derivatives():
-    inputs = [t.requires_grad_() for t in normal("cpu", torch.float64, (1, 3, 2), (1, 4, 2))]
-    assert torch.autograd.gradgradcheck(lambda a, b: sparse.spmm(sparse.sddmm(a, b, P), P, b), inputs)
-
-
-@pytest.mark.parametrize(
-    ("function", "x"), [(lambda x: sparse.softmax(x, P), ones(1, 6)), (lambda x: sparse.attention(x, K, K, P), Q)]
-)
-def test_other_second_derivatives_raise(function, x):
-    x = x.clone().requires_grad_()
-    (gradient,) = torch.autograd.grad(function(x).square().sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivatives"):
-        gradient.sum().backward()
-
-
 def test_a_repeated_call_skips_nothing_that_matters(kernel_device):
     pattern, a = Pattern.band(4, 1, 0, device=kernel_device), torch.randn(1, 4, 8, device=kernel_device)
     first = sparse.sddmm(a, a, pattern)

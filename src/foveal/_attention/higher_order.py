@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import Operator, planned
+from .._runtime import Operator, planned, sum_of_given
 from .._runtime.trees import leaves
 from . import batching, dispatch
 from .checks import check_differentiable, check_lengths
@@ -86,7 +86,7 @@ def _any(*tensors: Any) -> bool:
 
 
 def _sum(one: Gradients, other: Gradients) -> Gradients:
-    return Gradients._make(b if a is None else a if b is None else a + b for a, b in zip(one, other, strict=True))
+    return Gradients._make(map(sum_of_given, one, other))
 
 
 def _by_position(of_operands: Gradients, *of_own: Any) -> tuple[Any, ...]:

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import Operator, backend_for, fast_path, planned
+from .._runtime import Operator, backend_for, fast_path, is_differentiated, planned
+from . import batching, higher_order
 from .backends import BACKENDS
 from .problem import Merge, lse_shape_of
 
@@ -59,8 +60,29 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[
     outs, lses = saved[: ctx.out_tensors], saved[ctx.out_tensors :]
     if dout is None:
         dout = outs[0].new_zeros(outs[0].shape[ctx.outs_stacked :], dtype=ctx.out_dtype)
+    if is_differentiated():
+        found = higher_order.gradients(_apart(outs, ctx.outs_stacked), _apart(lses, ctx.lses_stacked), dout, dlse)
+        return _together(found[0], ctx.outs_stacked), _together(found[1], ctx.lses_stacked)
     douts, dlses = _gradients(dout, dlse, outs, lses, ctx.outs_stacked, ctx.lses_stacked)
     return [douts] if ctx.outs_stacked else douts.unbind(), [dlses] if ctx.lses_stacked else dlses.unbind()
+
+
+def _forward_mode(args: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+    outs, lses, outs_stacked, lses_stacked, out_dtype = args
+    outs, lses = _apart(outs, outs_stacked), _apart(lses, lses_stacked)
+    moves = [
+        [None] * len(outs) if stacked and given[0] is None else _apart(given, stacked)
+        for given, stacked in ((tangents[0], outs_stacked), (tangents[1], lses_stacked))
+    ]
+    return forward(*args), higher_order.tangents(outs, lses, moves[0], moves[1], out_dtype)
+
+
+def _apart(tensors: list[Any], stacked: bool) -> list[Any]:
+    return list(tensors[0].unbind()) if stacked else tensors
+
+
+def _together(chunks: list[Tensor], stacked: bool) -> list[Tensor]:
+    return [torch.stack(chunks)] if stacked else chunks
 
 
 @fast_path
@@ -75,10 +97,13 @@ forward = Operator(
     lambda *args: _empty_results(*_unpacked(*args[:4]), args[4]),
     save=_save,
     backward=_differentiate,
+    jvp=_forward_mode,
+    vmap=batching.forward_rule,
 )
 _backward = Operator(
     "merge_backward",
     f"(Tensor dout, Tensor? dlse, {_CHUNKS}) -> (Tensor, Tensor)",
     _run_backward,
     lambda dout, dlse, *chunks: _empty_gradients(*_unpacked(*chunks), dout, dlse),
+    vmap=batching.backward_rule,
 )

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from .._runtime import features_of
 
@@ -27,3 +28,8 @@ def lse_shape_of(out_shape: tuple[int, ...]) -> tuple[int, ...]:
     """An LSE has its output's axes, but with the length last, and no dim."""
     axis = length_axis(len(out_shape))
     return (*out_shape[:axis], *out_shape[axis + 1 : -1], out_shape[axis])
+
+
+def by_token(rows: Tensor) -> Tensor:
+    """View something shaped like an LSE so that it broadcasts against an output."""
+    return rows.movedim(-1, length_axis(rows.ndim + 1)).unsqueeze(-1)

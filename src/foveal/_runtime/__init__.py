@@ -10,7 +10,7 @@ from .checks import autocast_inputs
 from .device import Device, device_of, triton_unsupported_reasons, triton_version
 from .launch import KernelCompileError, KernelTooLargeError
 from .matcher import ComparedByIdentity
-from .operator import Operator, composite_operator, is_differentiated
+from .operator import Operator, composite_operator, is_differentiated, sum_of_given
 from .out import check_out, store_out
 from .overlap import OverlapError
 from .placeholder import buffers_of, call_eagerly, contiguous_copy, plan_for
@@ -52,6 +52,7 @@ __all__ = [
     "planned",
     "select",
     "store_out",
+    "sum_of_given",
     "tf32_allowed",
     "triton_unsupported_reasons",
     "triton_version",

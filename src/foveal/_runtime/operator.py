@@ -16,6 +16,7 @@ from .torch_internals import (
     in_functorch,
     is_intercepted,
     is_plain,
+    is_view,
     may_have_tangents,
     redispatch_below_autograd,
 )
@@ -103,7 +104,7 @@ class Operator:
             raise NotImplementedError(self._refusal or f"foveal's {self.name} has no forward-mode derivative")
         outputs, tangents = self._jvp(map_leaves(_primal_of, args), map_leaves(_tangent_of, args))
         if needs_gradients:  # The backward pass must find the tangents on what it saved.
-            return self._recorded(args, outputs, tangents)
+            return self._recorded(args, map_leaves(_copied_if_view, outputs), tangents)
         return _dual(outputs, tangents) if isinstance(outputs, Tensor) else tuple(map(_dual, outputs, tangents))
 
     def _recorded(self, args: tuple[Any, ...], outputs: Any, tangents: Any = None) -> Any:
@@ -145,6 +146,11 @@ def is_differentiated() -> bool:
     return torch.is_grad_enabled() or in_forward_mode()
 
 
+def sum_of_given(one: Any, other: Any) -> Any:
+    """Add two gradients or tangents, of which None stands for zero."""
+    return other if one is None else one if other is None else one + other
+
+
 def _define(name: str, schema: str, tags: tuple[torch.Tag, ...]) -> tuple[Any, tuple[Any, ...]]:
     """Return the operator and its defaults. The dispatcher leaves out the last arguments where they have those."""
     _LIBRARY.define(name + schema, tags=tags)
@@ -166,6 +172,11 @@ def _tangent_of(value: Any) -> Tensor | None:
         return None
     tangent = forward_ad.unpack_dual(value, level=0).tangent
     return None if tangent is None else tangent.to(value.dtype)
+
+
+def _copied_if_view(output: Any) -> Any:
+    """Autograd cannot give a view a tangent of another layout."""
+    return output.clone() if output is not None and is_view(output) else output
 
 
 def _dual(output: Any, tangent: Tensor | None) -> Any:

@@ -16,6 +16,7 @@ _traced_forward_mode = False
 is_deterministic = _C._get_deterministic_algorithms
 increment_version = _C._increment_version
 has_storage = _C._has_storage
+is_view = Tensor._is_view
 in_functorch = _C._are_functorch_transforms_active
 matmul_precision = functools.partial(_C._get_fp32_precision_getter, "cuda", "matmul")
 

@@ -1,10 +1,16 @@
-"""The fused softmax as PyTorch operators, with the backward formula."""
+"""The fused softmax as PyTorch operators, with their derivatives.
 
+The Jacobian is symmetric, so the backward pass also gives the tangent.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from .._runtime import Operator, backend_for, fast_path, planned
+from .._runtime import Operator, backend_for, fast_path, planned, sum_of_given
+from .._runtime.batching import Batched, sample_shape, samples_of
+from . import higher_order
 from .backends import BACKENDS
 from .problem import Softmax
 
@@ -41,6 +47,45 @@ def gradient(grad: Tensor, y: Tensor, scale: float, causal: bool) -> Tensor:
     return _backward(grad, y, scale, causal)
 
 
+def _forward_mode(args: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+    y = forward(*args)
+    return y, _backward(tangents[0], y, *args[-2:])
+
+
+def _save_backward(ctx: Any, args: tuple[Any, ...], output: Tensor) -> None:
+    grad, y, ctx.scale, ctx.causal = args
+    ctx.wanted = grad.requires_grad, y.requires_grad
+    ctx.save_for_backward(grad, y)
+
+
+def _differentiate_backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+    grad, y = ctx.saved_tensors
+    return (
+        _backward(incoming, y, ctx.scale, ctx.causal) if ctx.wanted[0] else None,
+        higher_order.gradient_of_output(incoming, grad, y, ctx.scale) if ctx.wanted[1] else None,
+    )
+
+
+def _tangent_of_backward(args: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Tensor, Any]:
+    (grad, y, scale, causal), (grad_tangent, y_tangent, *_) = args, tangents
+    return _backward(*args), sum_of_given(
+        None if grad_tangent is None else _backward(grad_tangent, y, scale, causal),
+        None if y_tangent is None else higher_order.tangent_along_output(y_tangent, grad, y, scale),
+    )
+
+
+def _map_forward(operator: Callable[..., Tensor], size: int, x: Any, mask: Any, *options: Any) -> Batched:
+    """The samples are one more leading axis."""
+    if isinstance(mask, Batched):
+        missing = len(sample_shape(x)) - len(sample_shape(mask))
+        mask = mask.tensor.view(size, *[1] * missing, *sample_shape(mask))
+    return Batched(operator(samples_of(x, size), mask, *options))
+
+
+def _map_backward(operator: Callable[..., Tensor], size: int, grad: Any, y: Any, *options: Any) -> Batched:
+    return Batched(operator(samples_of(grad, size), samples_of(y, size), *options))
+
+
 forward = Operator(
     "softmax",
     "(Tensor x, Tensor? mask, SymInt hiding, float scale, bool causal) -> Tensor",
@@ -48,7 +93,16 @@ forward = Operator(
     _fake,
     save=_save,
     backward=_differentiate,
+    jvp=_forward_mode,
+    vmap=_map_forward,
 )
 _backward = Operator(
-    "softmax_backward", "(Tensor grad, Tensor y, float scale, bool causal) -> Tensor", _run_backward, _fake
+    "softmax_backward",
+    "(Tensor grad, Tensor y, float scale, bool causal) -> Tensor",
+    _run_backward,
+    _fake,
+    save=_save_backward,
+    backward=_differentiate_backward,
+    jvp=_tangent_of_backward,
+    vmap=_map_backward,
 )

@@ -1,6 +1,7 @@
-"""The PyTorch operators: schemas, fake kernels and backward formulas.
+"""The PyTorch operators: schemas, fake kernels and derivatives.
 
-Each takes its pattern as `offsets, columns, width`. SDDMM and SpMM are each other's derivatives.
+Each takes its pattern as `offsets, columns, width`. SDDMM and SpMM are each other's derivatives. With the softmax's
+backward pass, they also make up forward mode and every higher derivative.
 """
 
 import functools
@@ -10,9 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import Operator, buffers_of, call_eagerly, planned, select
+from .._runtime import Operator, buffers_of, call_eagerly, is_differentiated, planned, select, sum_of_given
+from .._runtime.batching import fold, unfold
+from .._runtime.trees import map_leaves
 from ._backends import BACKENDS, TORCH
 from ._csr import CsrIndices, csr_of, owner_of, transposed
+from ._higher_order import Unfused
 from ._problem import SparseCall
 
 _PATTERN = "Tensor offsets, Tensor columns, SymInt width"
@@ -43,6 +47,24 @@ def _by_pattern(tensors: int, plan_pass: Callable[..., Any]) -> Callable[..., An
     return lambda *args: run(*args[:tensors], csr_of(*args[tensors : tensors + 3]), *args[tensors + 3 :])
 
 
+def _folding(tensors: int) -> Callable[..., Any]:
+    """The `vmap` rule of an operator whose first arguments, and all of whose results, have a batch axis."""
+
+    def rule(operator: Callable[..., Any], size: int, *args: Any) -> Any:
+        results = operator(*[fold(tensor, size) for tensor in args[:tensors]], *args[tensors:])
+        return map_leaves(lambda result: unfold(result, size), results)
+
+    return rule
+
+
+def _product_rule(product: Callable[..., Tensor], args: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
+    (a, b, *others), (a_tangent, b_tangent) = args, tangents[:2]
+    return product(*args), sum_of_given(
+        None if a_tangent is None else product(a_tangent, b, *others),
+        None if b_tangent is None else product(a, b_tangent, *others),
+    )
+
+
 def _save(ctx: Any, tensors: tuple[Tensor, ...], offsets: Tensor, columns: Tensor, width: int) -> None:
     ctx.save_for_backward(*tensors, offsets, columns)
     ctx.width = width
@@ -65,13 +87,15 @@ def _differentiate_sddmm(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return da, db
 
 
-sddmm = _operator(
+sddmm: Operator = _operator(
     "sparse_sddmm",
     f"(Tensor a, Tensor b, {_PATTERN}, str strategy) -> Tensor",
     _by_pattern(2, _plan_sddmm),
     lambda a, b, offsets, columns, *_: a.new_empty(a.shape[0], columns.shape[0]),
     save=_save_product,
     backward=_differentiate_sddmm,
+    jvp=lambda args, tangents: _product_rule(sddmm, args, tangents),
+    vmap=_folding(2),
 )
 
 
@@ -94,13 +118,15 @@ def _differentiate_spmm(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return dvalues, ddense
 
 
-spmm = _operator(
+spmm: Operator = _operator(
     "sparse_spmm",
     f"(Tensor values, Tensor dense, {_PATTERN}, bool transpose) -> Tensor",
     _by_pattern(2, _plan_spmm),
     _fake_spmm,
     save=_save_product,
     backward=_differentiate_spmm,
+    jvp=lambda args, tangents: _product_rule(spmm, args, tangents),
+    vmap=_folding(2),
 )
 
 
@@ -121,6 +147,41 @@ def _differentiate_softmax(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     return (softmax_backward(out, grad, *indices, ctx.width),)
 
 
+def _softmax_tangent(args: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+    """The Jacobian is symmetric."""
+    out = softmax(*args)
+    return out, softmax_backward(out, tangents[0], *args[1:])
+
+
+def _save_softmax_backward(ctx: Any, args: tuple[Any, ...], output: Tensor) -> None:
+    _save(ctx, args[:2], *args[2:])
+
+
+def _differentiate_softmax_backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, Tensor]:
+    out, grad, *indices = ctx.saved_tensors
+    dout = _unfused(*indices, ctx.width).gradient_of_softmax_output(incoming, out, grad)
+    return dout, softmax_backward(out, incoming, *indices, ctx.width)
+
+
+def _softmax_backward_tangent(args: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Tensor, Any]:
+    (out, grad, *indices), (out_tangent, grad_tangent) = args, tangents[:2]
+    return softmax_backward(*args), sum_of_given(
+        None if out_tangent is None else _unfused(*indices).tangent_along_softmax_output(out_tangent, out, grad),
+        None if grad_tangent is None else softmax_backward(out, grad_tangent, *indices),
+    )
+
+
+def _unfused(*indices: Any) -> Unfused:
+    return Unfused(
+        sddmm=lambda a, b: sddmm(a, b, *indices, ""),
+        spmm=lambda values, dense: spmm(values, dense, *indices, False),
+        transposed_spmm=lambda values, dense: spmm(values, dense, *indices, True),
+        softmax=lambda values: softmax(values, *indices),
+        softmax_backward=lambda out, grad: softmax_backward(out, grad, *indices),
+        width=indices[2],
+    )
+
+
 softmax = _operator(
     "sparse_softmax",
     f"(Tensor values, {_PATTERN}) -> Tensor",
@@ -128,12 +189,18 @@ softmax = _operator(
     _empty_like_first,
     save=lambda ctx, args, output: _save(ctx, (output,), *args[1:]),
     backward=_differentiate_softmax,
+    jvp=_softmax_tangent,
+    vmap=_folding(1),
 )
 softmax_backward = _operator(
     "sparse_softmax_backward",
     f"(Tensor out, Tensor grad, {_PATTERN}) -> Tensor",
     _by_pattern(2, _plan_softmax_backward),
     _empty_like_first,
+    save=_save_softmax_backward,
+    backward=_differentiate_softmax_backward,
+    jvp=_softmax_backward_tangent,
+    vmap=_folding(2),
 )
 
 
@@ -167,7 +234,15 @@ def _save_attention(ctx: Any, args: tuple[Any, ...], outputs: tuple[Tensor, Tens
 
 def _differentiate_attention(ctx: Any, dout: Tensor | None, _: Any) -> tuple[Tensor, ...]:
     *tensors, offsets, columns = ctx.saved_tensors
-    return () if dout is None else attention_backward(*tensors, dout, offsets, columns, ctx.width, *ctx.options)
+    if dout is None:
+        return ()
+    if is_differentiated():
+        return _unfused(offsets, columns, ctx.width).attention_gradients(tensors[:3], dout, ctx.options[0])
+    return attention_backward(*tensors, dout, offsets, columns, ctx.width, *ctx.options)
+
+
+def _attention_tangent(args: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+    return attention(*args), (_unfused(*args[3:6]).attention_tangent(args[:3], tangents[:3], args[6]), None)
 
 
 attention = _operator(
@@ -177,6 +252,8 @@ attention = _operator(
     _empty_results,
     save=_save_attention,
     backward=_differentiate_attention,
+    jvp=_attention_tangent,
+    vmap=_folding(3),
 )
 attention_backward = _operator(
     "sparse_attention_backward",
@@ -184,4 +261,5 @@ attention_backward = _operator(
     "float scale, str strategy) -> (Tensor, Tensor, Tensor)",
     _by_pattern(6, _plan_attention_backward),
     _empty_gradients,
+    vmap=_folding(6),
 )

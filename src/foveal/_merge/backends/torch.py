@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..problem import length_axis
+from ..problem import by_token
 
 Chunks = Tensor | tuple[Tensor, ...]
 
@@ -14,7 +14,7 @@ def forward(outs: Chunks, lses: Chunks, out_dtype: torch.dtype) -> tuple[Tensor,
     weights, empty, lse = _weigh(lses, _working_dtype(outs[0].dtype, lses[0].dtype, out_dtype))
     out = weights.new_zeros(outs[0].shape)
     for chunk, weight, ignored in zip(outs, weights, empty, strict=True):
-        out.addcmul_(chunk.masked_fill(_by_token(ignored), 0), _by_token(weight))
+        out.addcmul_(chunk.masked_fill(by_token(ignored), 0), by_token(weight))
     return out.to(out_dtype), lse.to(lses[0].dtype).contiguous()
 
 
@@ -24,8 +24,8 @@ def backward(outs: Chunks, lses: Chunks, dout: Tensor, dlse: Tensor | None) -> t
     douts = outs[0].new_empty((len(outs), *dout.shape))
     dweights = weights.new_empty(weights.shape)
     for index, chunk in enumerate(outs):
-        douts[index] = (dout * _by_token(weights[index])).masked_fill_(_by_token(empty[index]), 0)
-        _by_token(dweights[index]).copy_((dout * chunk).sum(-1, keepdim=True))
+        douts[index] = (dout * by_token(weights[index])).masked_fill_(by_token(empty[index]), 0)
+        by_token(dweights[index]).copy_((dout * chunk).sum(-1, keepdim=True))
     dweights.masked_fill_(empty, 0)
     dweights -= (weights * dweights).sum(0)
     if dlse is not None:
@@ -43,8 +43,3 @@ def _weigh(lses: Chunks, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     stacked = stacked.masked_fill(stacked == math.inf, -math.inf)
     weights = stacked.softmax(0).masked_fill_(stacked == -math.inf, 0)
     return weights, weights == 0, stacked.logsumexp(0)
-
-
-def _by_token(rows: Tensor) -> Tensor:
-    """View something shaped like an LSE so that it broadcasts against an output."""
-    return rows.movedim(-1, length_axis(rows.ndim + 1)).unsqueeze(-1)
