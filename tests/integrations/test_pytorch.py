@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention as imported_before
 
 import foveal
 from foveal.integrations.pytorch import _multi_head, _routing
+from tests.support.transforms import TRANSFORMS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -163,6 +164,32 @@ def test_a_traced_program_needs_no_foveal():
     assert_close(traced(*inputs[::-1]), imported_before(*inputs[::-1]))
 
 
+def test_every_transform_runs_on_foveal(sdpa_calls, monkeypatch):
+    def causal(*qkv):
+        return (imported_before(*qkv, is_causal=True),)
+
+    monkeypatch.setattr(_routing, "missing_kernel", lambda *_: None)  # fp64 has no GPU kernel
+    x, t = (tuple(randn(1, 2, 3, 2, dtype=torch.float64) for _ in range(3)) for _ in range(2))
+    for name, transform in TRANSFORMS.items():
+        with sdpa_kernel(SDPBackend.MATH):
+            expected = transform(causal, x, t)
+        sdpa_calls.clear()
+        with foveal.override_sdpa():
+            torch.testing.assert_close(transform(causal, x, t), expected)
+        assert sdpa_calls, name
+
+
+def test_the_probe_for_a_kernel_works_under_a_transform():
+    def probe(x):
+        reasons.append(_routing.missing_kernel.__wrapped__(x.device, torch.float16, 64, 64))
+        return x.sum()
+
+    reasons = []
+    torch.func.vmap(torch.func.grad(probe))(randn(2, 1))
+    probe(randn(1))
+    assert reasons[0] == reasons[1]
+
+
 class Subclass(torch.Tensor):
     pass
 
@@ -173,16 +200,16 @@ def second_derivative(q, k, v):
     return torch.autograd.grad(dq.sum(), k)
 
 
-def forward_mode(q, k, v):
-    with torch.autograd.forward_ad.dual_level():
-        out = imported_before(torch.autograd.forward_ad.make_dual(q[0, 0], v[0, 0]), k[0, 0], v[0, 0])
-        return torch.autograd.forward_ad.unpack_dual(out).tangent
+def forward_over_forward(q, k, v):
+    def tangent(q):
+        return torch.func.jvp(lambda q: imported_before(q, k[0, 0], v[0, 0]), (q,), (v[0, 1],))[1]
+
+    return torch.func.jvp(tangent, (q[0, 0],), (k[0, 1],))
 
 
 LEFT_TO_PYTORCH = {
-    "second derivative": second_derivative,
-    "forward mode": forward_mode,
-    "torch.func": lambda q, k, v: torch.func.grad(lambda q: imported_before(q, k, v).sum())(q),
+    "the math backend": second_derivative,
+    "forward over forward": forward_over_forward,
     "subclass": lambda q, k, v: imported_before(q.as_subclass(Subclass), k, v),
     "no head dim": lambda q, k, v: imported_before(q[0, ..., :0], k[0, ..., :0], v[0], scale=1.0),
 }

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from .._runtime import Operator, planned, sum_of_given
 from .._runtime.trees import leaves
-from . import batching, dispatch
+from . import batching, dispatch, flops
 from .checks import check_differentiable, check_lengths
 from .problem import BackwardInputs, DualResult, Gradients, Operands, Options, Tangents
 from .schema import OWN_ARGUMENTS, arguments, flattened, save_operands, saved_operands, unflattened
@@ -146,6 +146,7 @@ _jvp = Operator(
     save=_save_jvp,
     backward=_differentiate_jvp,
     vmap=batching.jvp_rule,
+    flops=flops.jvp,
     refused=CONSTANTS,
     refusal="attention has no forward-mode derivative of a forward-mode derivative: take one of them in reverse mode",
 )
@@ -165,7 +166,9 @@ def _fake_gradients(*args: Any) -> tuple[Tensor | None, ...]:
 
 def backward_operator(name: str, **rules: Any) -> Operator:
     schema = f"{arguments(INPUTS, 'bool bias_grad')} -> {_GRADIENTS}"
-    return Operator(name, schema, _run_backward, _fake_gradients, vmap=batching.backward_rule, **rules)
+    return Operator(
+        name, schema, _run_backward, _fake_gradients, vmap=batching.backward_rule, flops=flops.backward, **rules
+    )
 
 
 def _differentiate_vjp(ctx: Any, *grads: Any) -> tuple[Any, ...]:
@@ -221,6 +224,7 @@ _hvp = Operator(
     save=lambda ctx, args, _: _save(ctx, args),
     backward=_differentiate_hvp,
     vmap=batching.hvp_rule,
+    flops=flops.hvp,
     refused=dict.fromkeys([*range(_MOVING), OWN_ARGUMENTS + _MOVING, OWN_ARGUMENTS + _MOVING + 1], _NO_THIRD),
     refusal=_NO_THIRD,
 )

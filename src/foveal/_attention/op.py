@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._runtime import Operator, check_out, composite_operator, fast_path, is_differentiated, planned, store_out
 from .._runtime.torch_internals import in_functorch
-from . import batching, dispatch, higher_order
+from . import batching, dispatch, flops, higher_order
 from .checks import check_differentiable, check_lengths
 from .mods.functions import score_function
 from .problem import BackwardInputs, Gradients, Operands, Options
@@ -130,6 +130,7 @@ _forward = Operator(
     backward=_differentiate,
     jvp=higher_order.forward_mode,
     vmap=batching.forward_rule,
+    flops=flops.forward,
     refused=higher_order.CONSTANTS,
 )
 # `torch.jit.trace` cannot record an operator with an optional result.

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .batching import Rule, register_batching
+from .flops import register_flops
 from .placeholder import Placeholder, call_eagerly, new_like
 from .torch_internals import (
     apply_at_this_level,
@@ -38,6 +39,7 @@ class Operator:
         jvp: Given the arguments and, nested as those are, their tangents or None, returns the results and their
             tangents. The operators that it calls are differentiated in their turn. Without it, forward mode raises.
         vmap: A rule, as batching.py describes.
+        flops: Given the arguments, returns what `FlopCounterMode` counts.
         refused: By position, the tensors whose gradients `backward` does not know, and what asking for one raises.
         refusal: What forward mode raises, if there is no `jvp`.
     """
@@ -53,6 +55,7 @@ class Operator:
         backward: Callable[..., Any] | None = None,
         jvp: Callable[[Any, Any], tuple[Any, Any]] | None = None,
         vmap: Rule | None = None,
+        flops: Callable[..., int] | None = None,
         refused: Mapping[int, str] | None = None,
         refusal: str = "",
         tags: tuple[torch.Tag, ...] = (),
@@ -66,6 +69,8 @@ class Operator:
         torch.library.register_fake(self.op, lambda *args: fake(*args, *defaults[len(args) :]), lib=_LIBRARY)
         if vmap is not None:
             register_batching(_LIBRARY, self.op, defaults, vmap)
+        if flops is not None:
+            register_flops(self.op.overloadpacket, defaults, flops)
         self._function = _autograd_function(name, save, backward or self._refuse_backward)
         self._apply = direct_apply(self._function)
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from .arguments import Buffer, contiguous_strides
 from .device import Device
 from .launch import KernelCompileError, Launch, pinned
+from .torch_internals import has_storage
 
 if TYPE_CHECKING:
     from .compiler import Binary
@@ -53,6 +54,8 @@ class Plan:
 
     def constant(self, tensor: Tensor) -> Buffer:
         """Stand in for a tensor that is the same in every run."""
+        if not has_storage(tensor):  # It is a transform's wrapper, which only `explain` sees.
+            return self.input(tensor.shape, tensor.stride(), tensor.dtype, misalignment=0)
         buffer = self.input(tensor.shape, tensor.stride(), tensor.dtype, misalignment=tensor.data_ptr() % 16)
         if (previous := self.constants.get(buffer.slot - 1)) is not None and _start_of(previous) == _start_of(tensor):
             buffer = replace(buffer, aliases_previous=True)

@@ -42,6 +42,12 @@ def may_have_tangents() -> bool:
     return _traced_forward_mode or in_functorch()
 
 
+def transform_orders() -> tuple[int, int]:
+    """How many of the `torch.func` transforms in force differentiate in forward mode, and how many in reverse."""
+    kinds = [interpreter.key() for interpreter in _C._functorch.get_interpreter_stack() or ()]
+    return kinds.count(_C._functorch.TransformType.Jvp), kinds.count(_C._functorch.TransformType.Grad)
+
+
 def is_intercepted() -> bool:
     """Whether something wants to see each operator: a dispatch mode, a functorch transform or the JIT tracer."""
     return bool(_C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active() or _C._is_tracing())

@@ -95,6 +95,7 @@ sddmm: Operator = _operator(
     save=_save_product,
     backward=_differentiate_sddmm,
     jvp=lambda args, tangents: _product_rule(sddmm, args, tangents),
+    flops=lambda a, b, offsets, columns, *_: 2 * a.shape[0] * columns.shape[0] * a.shape[2],
     vmap=_folding(2),
 )
 
@@ -126,6 +127,7 @@ spmm: Operator = _operator(
     save=_save_product,
     backward=_differentiate_spmm,
     jvp=lambda args, tangents: _product_rule(spmm, args, tangents),
+    flops=lambda values, dense, *_: 2 * values.numel() * dense.shape[2],
     vmap=_folding(2),
 )
 
@@ -245,6 +247,11 @@ def _attention_tangent(args: tuple[Any, ...], tangents: tuple[Any, ...]) -> tupl
     return attention(*args), (_unfused(*args[3:6]).attention_tangent(args[:3], tangents[:3], args[6]), None)
 
 
+def _attention_flops(q: Tensor, columns: Tensor, dims: int) -> int:
+    """`dims` is the sum of the dims of its matrix products."""
+    return 2 * q.shape[0] * q.shape[2] * columns.shape[0] * dims
+
+
 attention = _operator(
     "sparse_attention",
     f"(Tensor q, Tensor k, Tensor v, {_PATTERN}, float scale, str strategy) -> (Tensor, Tensor)",
@@ -254,6 +261,7 @@ attention = _operator(
     backward=_differentiate_attention,
     jvp=_attention_tangent,
     vmap=_folding(3),
+    flops=lambda q, k, v, offsets, columns, *_: _attention_flops(q, columns, q.shape[3] + v.shape[3]),
 )
 attention_backward = _operator(
     "sparse_attention_backward",
@@ -262,4 +270,5 @@ attention_backward = _operator(
     _by_pattern(6, _plan_attention_backward),
     _empty_gradients,
     vmap=_folding(6),
+    flops=lambda q, k, v, *others: _attention_flops(q, others[4], 3 * q.shape[3] + 2 * v.shape[3]),
 )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._runtime import Operator, backend_for, call_eagerly, planned
 from ..._runtime.torch_internals import increment_version
-from .. import dispatch
+from .. import dispatch, flops
 from ..checks import check_lengths
 from ..problem import Operands, Options, Result
 from ..schema import arguments, flattened, unflattened
@@ -73,8 +73,8 @@ write_by_slots = Operator(
     _run_write,
     lambda *_: None,
 )
-_operator = Operator("attention_with_cache", f"{_ARGUMENTS} -> (Tensor, Tensor)", _run, _fake)
+_operator = Operator("attention_with_cache", f"{_ARGUMENTS} -> (Tensor, Tensor)", _run, _fake, flops=flops.forward)
 # Exported programs fix the results of the first.
 _operator_with_max_scores = Operator(
-    "attention_with_cache_and_max_scores", f"{_ARGUMENTS} -> (Tensor, Tensor, Tensor)", _run, _fake
+    "attention_with_cache_and_max_scores", f"{_ARGUMENTS} -> (Tensor, Tensor, Tensor)", _run, _fake, flops=flops.forward
 )

@@ -64,6 +64,8 @@ def _install() -> KernelOverrides:
             kernels.add("scaled_dot_product_attention", key, _sdpa)
         for key in (device, f"NestedTensor{device}"):
             kernels.replace("_native_multi_head_attention", key, multi_head_attention)
+    # Under vmap, PyTorch would decompose the call before it came to those keys.
+    kernels.replace("scaled_dot_product_attention", "FuncTorchVmapMode", _sdpa)
     return kernels
 
 
