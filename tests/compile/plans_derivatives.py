@@ -13,14 +13,16 @@ SPILLS = {"jvp": 64, "hvp": 512}  # bytes
 
 
 def plans():
-    q = meta(2, 1024, 4, 128)
-    for name, plan in higher_order_plans_of(CARDS[90], q, q, q, causal=True):
-        yield f"causal, {name}, sm_90", plan
-        assert max(registers_and_spills(binary)[1] for binary in plan.compile()) <= SPILLS[name]
+    tokens, everything = meta(512, 4, 32), {"sequences": foveal.Packed(integers(4)), **every_feature(4, 512)}
+    for name, plan in higher_order_plans_of(CARDS[90], tokens, tokens, tokens, **everything):
+        yield f"every feature, {name}, sm_90", plan
     if os.environ.get("FOVEAL_TEST_FULL") != "1":
         return
-    tokens, wide, exact = meta(512, 4, 32), meta(1, 256, 2, 256), meta(1, 256, 2, 64, dtype=torch.float32)
-    everything = {"sequences": foveal.Packed(integers(4)), **every_feature(4, 512)}
+    q, wide, exact = meta(2, 1024, 4, 128), meta(1, 256, 2, 256), meta(1, 256, 2, 64, dtype=torch.float32)
+    for capability in 80, 90:
+        for name, plan in higher_order_plans_of(CARDS[capability], q, q, q, causal=True):
+            yield f"causal, {name}, sm_{capability}", plan
+            assert max(registers_and_spills(binary)[1] for binary in plan.compile()) <= SPILLS[name]
     for label, capability, x, options in (
         ("every feature", 80, tokens, everything),
         ("dim 256", 86, wide, {}),

@@ -27,7 +27,7 @@ from .scores import (
     softmax_backward,
 )
 from .seqlen import SeqlenInfo, get_seqlen_info
-from .tangents import SecondOrder, Side, backward_tangents, load_dual_stats
+from .tangents import ALL_REGISTERS, SecondOrder, Side, TangentParams, backward_tangents, load_dual_stats
 
 
 @triton.jit
@@ -39,10 +39,11 @@ def _tile_gradient(
     seqlen: SeqlenInfo,
     params: Params,
     cfg: tl.constexpr,
+    TANGENT: tl.constexpr,
 ) -> tl.tensor:
     """Return the (M, N) gradient of the scores of (M,) queries and (N,) keys. It is zero outside the sequence.
 
-    If `second_order` is not empty, return the gradient's tangent instead.
+    If TANGENT, return the gradient's tangent instead. Otherwise `second_order` is empty.
     """
     q, k, v, dout = inputs
     query, key, head = pos
@@ -57,14 +58,11 @@ def _tile_gradient(
     row_max, lse_log2, delta = load_row_stats(row_stats, rows)
     pos_2d = Positions(query[:, None], key[None, :], head)
     scales = get_scales(params, seqlen, kv_head)
-    if len(second_order) > 0:
-        moved, q_rows, k_rows = second_order.tangents, seqlen.q_start + query, seqlen.k_start + key
-        q_tangents = _load(moved.q, seqlen.q_batch, head, q_rows, valid_q, cfg.head_dim_chunks, cfg.dim)
-        k_tangents = _load(moved.k, seqlen.k_batch, kv_head, k_rows, valid_k, cfg.head_dim_chunks, cfg.dim)
-        v_tangents = _load(moved.v, seqlen.k_batch, kv_head, k_rows, valid_k, cfg.v_dim_chunks, cfg.v_dim)
-        sides = Side(queries, q_tangents, douts, douts), Side(keys, k_tangents, values, v_tangents)
+    if TANGENT:
+        q_tangents, k_tangents, v_tangents = _load_tangents(second_order.tangents, pos, kv_head, seqlen, cfg)
+        outer, inner = Side(queries, q_tangents, douts, douts), Side(keys, k_tangents, values, v_tangents)
         stats = load_dual_stats(row_stats, second_order, tl.where(valid_q, query, 0)[:, None], head, seqlen, params)
-        ds = backward_tangents(sides[0], sides[1], stats, True, pos_2d, seqlen, scales, params, moved, cfg).ds_tangent
+        ds = backward_tangents(outer, inner, stats, True, pos_2d, seqlen, scales, params, second_order, cfg).ds_tangent
     else:
         tanh = apply_softcap(tiles.matmul_nt(queries, keys, cfg), scales, params, cfg)
         scores = apply_bias(tanh, None, pos_2d, seqlen, scales, params)
@@ -90,6 +88,20 @@ def _load(
 
 
 @triton.jit
+def _load_tangents(
+    tangents: TangentParams, pos: Positions, kv_head: tl.tensor, seqlen: SeqlenInfo, cfg: tl.constexpr
+) -> tl.tuple:
+    """Load the tangents of Q for (M,) queries, and those of K and V for (N,) keys."""
+    q_rows, valid_q = seqlen.q_start + pos.query, (pos.query >= 0) & (pos.query < seqlen.q_length)
+    k_rows, valid_k = seqlen.k_start + pos.key, (pos.key >= 0) & (pos.key < seqlen.k_length)
+    return (
+        _load(tangents.q, seqlen.q_batch, pos.head, q_rows, valid_q, cfg.head_dim_chunks, cfg.dim),
+        _load(tangents.k, seqlen.k_batch, kv_head, k_rows, valid_k, cfg.head_dim_chunks, cfg.dim),
+        _load(tangents.v, seqlen.k_batch, kv_head, k_rows, valid_k, cfg.v_dim_chunks, cfg.v_dim),
+    )
+
+
+@triton.jit
 def _broadcast_range(index: tl.tensor, size: int, full: tl.tensor) -> tl.tuple:
     """Return the range that one index on an axis of the bias stands for: all of `full` if the axis has size one."""
     return index, tl.where(size == 1, full, index + 1)
@@ -104,6 +116,7 @@ def bias_grad_kernel(
     shape: tl.tuple,
     params: Params,
     cfg: tl.constexpr,
+    TANGENT: tl.constexpr,
 ) -> None:
     batches, heads, rows, columns = shape
     row_tiles, column_tiles = tl.cdiv(rows, cfg.tile_outer), tl.cdiv(columns, cfg.tile_inner)
@@ -126,7 +139,7 @@ def bias_grad_kernel(
                 key = n * cfg.tile_inner - seqlen.k_start
                 for head in range(first_head, last_head):
                     pos = Positions(query + tl.arange(0, cfg.tile_outer), key + tl.arange(0, cfg.tile_inner), head)
-                    acc += _tile_gradient(inputs, row_stats, second_order, pos, seqlen, params, cfg)
+                    acc += _tile_gradient(inputs, row_stats, second_order, pos, seqlen, params, cfg, TANGENT)
     if rows == 1:
         acc = tl.broadcast_to(tl.sum(acc, 0)[None, :], acc.shape)
     if columns == 1:
@@ -146,7 +159,7 @@ def plan_bias_grad(
     second_order: SecondOrder | tuple[()] = (),
 ) -> Buffer:
     row_bytes = (sum(cfg.head_dim_chunks) + sum(cfg.v_dim_chunks)) * operands.q.dtype.itemsize
-    row_bytes *= 2 if second_order else 1
+    row_bytes *= 4 if second_order else 1  # It holds twice the tiles, and more than twice the scores.
     size = 64 if row_bytes <= 512 and operands.q.dtype.itemsize == 2 else 32 if row_bytes <= 1024 else 16
     cfg = replace(cfg, tile_outer=size, tile_inner=size, kv_outer=False)
     batches, heads, rows, columns = operands.bias.shape
@@ -154,6 +167,7 @@ def plan_bias_grad(
     views = tuple(map(view, (operands.q, operands.k, operands.v, inputs.dout)))
     grid = (batches * heads * cdiv(rows, size) * cdiv(columns, size),)
     shape = (batches, heads, rows, Divisible(columns))
-    tensors = (views, row_stats, second_order, dbias)
-    plan.launch(bias_grad_kernel, grid, *tensors, shape, params, cfg, num_stages=1, unpipelined=True)
+    arguments = (views, row_stats, second_order, dbias, shape, params, cfg, bool(second_order))
+    registers = ALL_REGISTERS if second_order else {}
+    plan.launch(bias_grad_kernel, grid, *arguments, num_stages=1, unpipelined=True, **registers)
     return dbias

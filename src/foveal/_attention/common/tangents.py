@@ -20,6 +20,9 @@ from .records import Params, RowStats, View
 from .scores import Scales, apply_bias, apply_dropout, apply_softcap, recompute_p, softcap_backward, softmax_backward
 from .seqlen import SeqlenInfo
 
+# Left to itself, ptxas gives a kernel that must spill only 32 registers.
+ALL_REGISTERS: dict[str, Any] = {"maxnreg": 255}
+
 
 class TangentParams(NamedTuple):
     q: View
@@ -119,7 +122,7 @@ def backward_tangents(
     seqlen: SeqlenInfo,
     scales: Scales,
     params: Params,
-    tangents: TangentParams,
+    second_order: SecondOrder,
     cfg: tl.constexpr,
 ) -> BackwardTangents:
     """Differentiate the backward pass on one tile of scores, in five matrix products."""
@@ -133,7 +136,7 @@ def backward_tangents(
     ds = zero_past_end(ds, pos.query, seqlen, params)
 
     x_tangent = product_tangent(outer.qk, outer.qk_tangent, inner.qk, inner.qk_tangent, params, cfg)
-    log_p_tangent = score_tangent(x_tangent, tanh, p, pos, seqlen, params, tangents) - stats.lse_tangent
+    log_p_tangent = score_tangent(x_tangent, tanh, p, pos, seqlen, params, second_order.tangents) - stats.lse_tangent
     dp_tangent = tiles.matmul_nt(outer.dov_tangent, inner.dov_tangent, cfg)
     ds_tangent = ds * log_p_tangent + softmax_backward(p, p_dropped, dp_tangent, stats.delta_tangent, params)
     ds_tangent = zero_past_end(ds_tangent, pos.query, seqlen, params)

@@ -10,7 +10,8 @@ from ...common.block_lists import plan_block_lists
 from ...common.bwd_preprocess import plan_bwd_preprocess
 from ...common.fill_padding import plan_fill_padding
 from ...common.params import allocate_dk_dv, allocate_result, make_params, view
-from ...common.tangents import SecondOrder, TangentParams
+from ...common.records import Config
+from ...common.tangents import ALL_REGISTERS, SecondOrder, TangentParams
 from ...common.tile_scheduler import dkv_heads_per_block, swizzled_schedule
 from ...problem import BackwardInputs, DualResult, Operands, Options, Tangents
 from . import tuning
@@ -38,10 +39,10 @@ def jvp(plan: Plan, operands: Operands, options: Options, tangents: Tangents, tf
         block_lists = plan_block_lists(plan, operands, options, params, schedule, cfg)
         plan.launch(
             attention_jvp, (schedule.total,), *tensors, view(out_tangent), lse_tangent, params, schedule, block_lists,
-            cfg, **launch_options(tiling, *operands[:3], *tangents[:3]),
+            cfg, **ALL_REGISTERS, **launch_options(tiling, *operands[:3], *tangents[:3]),
         )  # fmt: skip
 
-    launch_fitting(plan, launch, tuning.from_table(tuning.JVP, operands, base), _smaller)
+    launch_fitting(plan, launch, _tiling(plan, tuning.JVP, operands, base), _smaller)
     return DualResult(*result, out_tangent, lse_tangent)
 
 
@@ -63,7 +64,7 @@ def hvp(
         for given in (inputs, inputs._replace(out=dual.out_tangent, dlse=None))
     )
     second_order = SecondOrder(_tangent_params(operands, options, tangents), tangent_stats, dual.lse_tangent)
-    key_tiling = tuning.from_table(tuning.HVP_DKV, operands, base)
+    key_tiling = _tiling(plan, tuning.HVP_DKV, operands, base)
     group = dkv_heads_per_block(operands, device, replace(base, tile_outer=key_tiling.tile_outer, kv_outer=True))
     dq, (dk, dv) = plan.empty(operands.q.shape, operands.q.dtype), allocate_dk_dv(plan, operands, group)
     plan_fill_padding(plan, params, dq)
@@ -77,15 +78,20 @@ def hvp(
         plan.launch(
             attention_hvp, (schedule.total,), pairs[kv_outer], pairs[not kv_outer], row_stats, second_order,
             *[result and view(result) for result in results], params, schedule, block_lists, cfg,
-            **launch_options(tiling, *operands[:3], *tangents[:3], inputs.dout),
+            **ALL_REGISTERS, **launch_options(tiling, *operands[:3], *tangents[:3], inputs.dout),
         )  # fmt: skip
 
-    launch_fitting(plan, partial(launch, False, (dq, None)), tuning.from_table(tuning.HVP_DQ, operands, base), _smaller)
+    launch_fitting(plan, partial(launch, False, (dq, None)), _tiling(plan, tuning.HVP_DQ, operands, base), _smaller)
     both_fit = base.max_padded_dim * operands.q.dtype.itemsize <= 256  # in the registers
     for results in [(dk, dv)] if both_fit else [(dk, None), (None, dv)]:
         launch_fitting(plan, partial(launch, True, results), key_tiling, _smaller)
     dbias = plan_bias_grad(plan, operands, inputs, row_stats, params, base, second_order) if bias_grad else None
     return dq, dk, dv, dbias
+
+
+def _tiling(plan: Plan, for_hopper: dict[int, dict[int, Tiling]], operands: Operands, cfg: Config) -> Tiling:
+    has_wgmma = plan.device.capability == 90 or plan.device.interpreted
+    return tuning.from_table(for_hopper if has_wgmma else tuning.HIGHER_ORDER_WITHOUT_WGMMA, operands, cfg)
 
 
 def _tangent_params(operands: Operands, options: Options, tangents: Tangents) -> TangentParams:

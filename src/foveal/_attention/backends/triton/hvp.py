@@ -13,7 +13,7 @@ from ...common.mask import Positions, block_at, get_block_range
 from ...common.records import BlockLists, Params, RowStats, Schedule, View
 from ...common.scores import get_scales
 from ...common.seqlen import SeqlenInfo, get_seqlen_info
-from ...common.tangents import SecondOrder, Side, TangentParams, backward_tangents, load_dual_stats
+from ...common.tangents import SecondOrder, Side, backward_tangents, load_dual_stats
 from ...common.tile_scheduler import get_work_tile
 from .backward import load_pair, sequence_rows
 from .jvp import load_queries
@@ -22,7 +22,7 @@ from .jvp import load_queries
 @triton.jit
 def _load_side(
     pair: tl.tuple,
-    tangents: TangentParams,
+    second_order: SecondOrder,
     head: tl.tensor,
     start: tl.tensor,
     seqlen: SeqlenInfo,
@@ -33,10 +33,12 @@ def _load_side(
     """Load ROWS rows of (K, V) if KEYS, or else of (Q, dO), with their tangents."""
     qk, dov = load_pair(pair, head, start, seqlen, ROWS, KEYS, cfg)
     if KEYS:
-        k_tangent, v_tangent = load_pair((tangents.k, tangents.v), head, start, seqlen, ROWS, True, cfg)
+        k_tangent, v_tangent = load_pair(
+            (second_order.tangents.k, second_order.tangents.v), head, start, seqlen, ROWS, True, cfg
+        )
         return Side(qk, k_tangent, dov, v_tangent)
     else:
-        return Side(qk, load_queries(tangents.q, head, start, seqlen, ROWS, cfg), dov, dov)
+        return Side(qk, load_queries(second_order.tangents.q, head, start, seqlen, ROWS, cfg), dov, dov)
 
 
 @triton.jit
@@ -56,11 +58,11 @@ def attention_hvp(
     work = get_work_tile(tl.program_id(0), schedule, params.seqlens, cfg)
     if work.block < 0:
         return
-    seqlen, tangents = get_seqlen_info(params.seqlens, work.sequence), second_order.tangents
+    seqlen = get_seqlen_info(params.seqlens, work.sequence)
     kv_head, first = work.head * schedule.heads_per_block // params.group, work.block * cfg.tile_outer
     scales = get_scales(params, seqlen, kv_head)
     rows, outer_head = first + tl.arange(0, cfg.tile_outer)[:, None], kv_head if cfg.kv_outer else work.head
-    outer = _load_side(outer_pair, tangents, outer_head, first, seqlen, cfg.tile_outer, cfg.kv_outer, cfg)
+    outer = _load_side(outer_pair, second_order, outer_head, first, seqlen, cfg.tile_outer, cfg.kv_outer, cfg)
     acc, acc_dv = tiles.zeros(cfg.tile_outer, cfg.head_dim_chunks), tiles.zeros(cfg.tile_outer, cfg.v_dim_chunks)
     for head_in_group in range(schedule.heads_per_block if cfg.kv_outer else 1):
         head = work.head * schedule.heads_per_block + head_in_group
@@ -70,11 +72,13 @@ def attention_hvp(
         for step in range(blocks.count):
             start, needs_mask = block_at(blocks, step, block_lists, cfg)
             columns, inner_head = start + tl.arange(0, cfg.tile_inner)[None, :], head if cfg.kv_outer else kv_head
-            inner = _load_side(inner_pair, tangents, inner_head, start, seqlen, cfg.tile_inner, not cfg.kv_outer, cfg)
+            inner = _load_side(
+                inner_pair, second_order, inner_head, start, seqlen, cfg.tile_inner, not cfg.kv_outer, cfg
+            )
             if cfg.kv_outer:
                 stats = load_dual_stats(row_stats, second_order, columns, head, seqlen, params)
             pos = Positions(columns if cfg.kv_outer else rows, rows if cfg.kv_outer else columns, head)
-            tile = backward_tangents(outer, inner, stats, needs_mask, pos, seqlen, scales, params, tangents, cfg)
+            tile = backward_tangents(outer, inner, stats, needs_mask, pos, seqlen, scales, params, second_order, cfg)
             if dv is not None:
                 acc_dv = tiles.matmul_acc(acc_dv, tile.p_tangent.to(inner.dov[0].dtype), inner.dov, cfg)
             if dq_or_dk is not None:

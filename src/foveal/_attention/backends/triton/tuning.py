@@ -26,6 +26,7 @@ BACKWARD_DKV = {
     2: {64: Tiling(64, 32, 4, 3), 128: Tiling(64, 32, 4, 3), 256: Tiling(128, 32, 8, 3), 576: Tiling(32, 16, 8, 1)},
     4: {64: Tiling(128, 64, 8, 1), 128: Tiling(128, 32, 8, 1), 256: Tiling(16, 16, 4, 1), 576: Tiling(16, 16, 4, 1)},
 }
+# These three were chosen by their registers, and have not been timed.
 # Forward mode keeps two accumulators and two tiles of scores, and second derivatives four tiles of scores.
 # Triton loads a step ahead only with three stages or more, so at dim 128 shared memory holds only 32 keys a step.
 JVP = {
@@ -39,6 +40,11 @@ HVP_DQ = {
 HVP_DKV = {
     2: {64: Tiling(64, 32, 4, 3), 128: Tiling(128, 32, 8, 3), 256: Tiling(64, 16, 4, 2), 576: Tiling(16, 16, 8, 1)},
     4: {64: Tiling(64, 32, 4, 1), 576: Tiling(16, 16, 4, 1)},
+}
+# Other cards hold the outer tiles in registers, beside the accumulators. These tiles leave room for all three kernels.
+HIGHER_ORDER_WITHOUT_WGMMA = {
+    2: {64: Tiling(128, 16, 8, 3), 128: Tiling(64, 16, 8, 3), 256: Tiling(32, 16, 8, 2), 576: Tiling(16, 16, 8, 1)},
+    4: {64: Tiling(32, 16, 4, 1), 576: Tiling(16, 16, 8, 1)},
 }
 # One shape serves every call, since the shape decides the instructions and the order of the sums.
 BATCH_INVARIANT = {
