@@ -99,7 +99,7 @@ def test_type_checkers_are_told_of_every_option():
     declared = set(inspect.signature(with_options).parameters) - {"operands", "over_cache", "max_seqlen_q"}
     assert set(AttentionKeywords.__annotations__) == declared | {"sequences"}
     keywords = set(inspect.signature(foveal.attention_with_cache).parameters) - {"q", "k_cache", "v_cache", "lengths"}
-    assert set(CacheKeywords.__annotations__) == keywords - {"return_lse"}
+    assert set(CacheKeywords.__annotations__) == keywords - {"return_lse", "return_max_scores"}
 
 
 def _host_code(a, b):
