@@ -6,10 +6,12 @@ import pytest
 import torch
 
 import foveal
+from foveal.testing import reference_attention
 
-from .cases import COVERING, PLAIN, WIDE, Size, build, sizes_of
+from . import mods
+from .cases import COVERING, PLAIN, WIDE, Size, Variant, build, sizes_of
 from .derivatives import assert_derivatives_accurate
-from .targets import CPU, FULL, HOPPER, INTERPRETER, TRITON, on
+from .targets import CPU, FULL, HOPPER, INTERPRETER, KERNELS, TRITON, on
 
 VARIANTS = {variant.name: variant for variant in (*PLAIN, *COVERING, *WIDE)}
 ON_A_GPU = VARIANTS if FULL else ("causal128", "cover6", "cover0", "fp32")
@@ -24,12 +26,13 @@ def test_every_feature(target, name):
         assert_derivatives_accurate(target.attention, q, k, v, **options)
 
 
+@pytest.mark.skipif(not FULL, reason="it is slow")
 @on(INTERPRETER)
-@pytest.mark.parametrize("name", VARIANTS if FULL else ("cover6", "fp32"))
+@pytest.mark.parametrize("name", VARIANTS)
 def test_the_kernels_in_the_interpreter(target, name):
     variant = VARIANTS[name]
     variant = variant if variant.dtype == torch.float32 else replace(variant, dtype=target.half)
-    size = SMALL._replace(batch=1 if variant.layout == "dense" else 2, queries=141 if FULL else SMALL.queries)
+    size = SMALL._replace(batch=1 if variant.layout == "dense" else 2, queries=141)
     q, k, v, options = build(variant, size, target.device)
     assert_derivatives_accurate(target.attention, q, k, v, **options)
 
@@ -40,6 +43,44 @@ def test_the_kernels(target, name):
     for size in sizes_of(VARIANTS[name])[:6]:
         q, k, v, options = build(VARIANTS[name], size, target.device)
         assert_derivatives_accurate(target.attention, q, k, v, **options)
+
+
+@on(CPU, INTERPRETER, *KERNELS)
+def test_functions_with_every_other_feature(target):
+    """The score function is NaN wherever the mask function hides a score."""
+    variant = Variant("all", target.half, 32, "padded", "causal window bias softcap alibi sink_logits dropout")
+    size = SMALL._replace(queries=14, keys=35, batch=2) if target.interpreted else Size(141, 267, 90, 9, 3, 60)
+    q, k, v, options = build(variant, size, target.device)
+    gains = torch.linspace(0.5, 1.5, size.heads, device=target.device)
+    functions = {
+        "score_mod": lambda s, b, h, i, j: torch.where((i + j) % 5 == b, torch.nan, s.sin() * gains[h] + s),
+        "mask_mod": lambda b, h, i, j: (i + j) % 5 != b,
+    }
+    assert_derivatives_accurate(target.attention, q, k, v, **options, **functions)
+
+
+@on(CPU, *[INTERPRETER] * FULL, *KERNELS)
+def test_a_block_mask(target):
+    queries, keys = (70, 100) if target.interpreted else (300, 400)
+    blocks = mods.top_k_blocks(target.device, 1, 2, queries, keys, (32, 32), 2, lambda b, h, i, j: (i + j) % 3 > 0)
+    assert_derivatives_accurate(target.attention, *target.qkv(1, queries, keys, 2, 32), block_mask=blocks)
+
+
+@on(CPU, *[INTERPRETER] * FULL, TRITON)
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_penalty_trains_the_tensors_of_a_score_function(target, deterministic):
+    q, k, v = target.qkv(1, 40, 40, 2, 16, dtype=torch.float32)
+    tensors = q, k, v, *mods.learned_tensors(target.device, 1, 2, 40)
+
+    def gradients(attention, dtype):
+        leaves = [tensor.to(dtype).requires_grad_() for tensor in tensors]
+        out = attention(*leaves[:3], score_mod=mods.learned(*leaves[3:]), causal=True, deterministic=deterministic)
+        (dq,) = torch.autograd.grad(out.sin().sum(), leaves[0], create_graph=True)
+        return torch.autograd.grad(dq.square().sum(), leaves)
+
+    exact = gradients(reference_attention, torch.float64)
+    for found, expected in zip(gradients(target.attention, torch.float32), exact, strict=True):
+        assert (found - expected).norm() < 32 * torch.finfo(torch.float32).eps * expected.norm()
 
 
 @on(HOPPER)

@@ -154,7 +154,7 @@ def test_the_curvature():
     score, n = torch.randn(1, 1, 40, 1, dtype=torch.float64, requires_grad=True), torch.arange(40).view(40, 1) - 20
     for operation in mods.every_operation("cpu")[6:12]:
         traced = trace("score_mod", lambda s, b, h, q, k, f=operation: f(s, q), torch.device("cpu"))
-        graph, _, curvature, _ = differentiated(traced.graph)
+        graph, _, curvature, *_ = differentiated(traced.graph)
         found = evaluate(Function(graph, *traced[1:]), [curvature], {"score": score.detach(), "b": n, "q_idx": n})
         (slope,) = torch.autograd.grad((operation(score, n) + score**2).sum(), score, create_graph=True)
         torch.testing.assert_close(found[curvature] + score * 0, torch.autograd.grad(slope.sum(), score)[0] - 2)
@@ -287,7 +287,7 @@ def test_flex_attention_is_a_swap():
         foveal.flex_attention(q, k, v)
 
 
-def test_transforms_give_first_derivatives_and_refuse_higher_ones():
+def test_captured_tensors_have_per_sample_gradients_but_no_tangents():
     (q, k, v), tables = random_qkv(1, 6, 6, 2, 8), torch.randn(3, 6)
 
     def loss(q, table, attend=foveal.attention):
@@ -296,8 +296,8 @@ def test_transforms_give_first_derivatives_and_refuse_higher_ones():
     gradients = torch.func.grad(loss, (0, 1))
     expected = map(torch.stack, zip(*(gradients(q, table, reference_attention) for table in tables), strict=True))
     torch.testing.assert_close(torch.func.vmap(gradients, (None, 0))(q, tables), tuple(expected))
-    with pytest.raises(NotImplementedError, match="score_mod"):
-        torch.func.jvp(lambda q: loss(q, tables[0]), (q,), (q,))
+    with pytest.raises(NotImplementedError, match="no tangent"):
+        torch.func.jvp(lambda table: loss(q, table), (tables[0],), (tables[1],))
     with pytest.raises(NotImplementedError, match="captured"):
         torch.func.grad(lambda table: gradients(q, table)[1].sum())(tables[0])
 

@@ -40,6 +40,44 @@ def test_a_transform_agrees_with_the_reference(name):
     assert_close(TRANSFORMS[name](ours, x, t), TRANSFORMS[name](reference, x, t))
 
 
+def with_functions(attention, table):
+    def function(q, k, v, bias, sinks):
+        score_mod = lambda s, b, h, i, j: (s * table[h, j]).sin() + table[b, i]  # noqa: E731
+        options = {"score_mod": score_mod, "mask_mod": lambda b, h, i, j: i + j != 2, **OPTIONS}
+        return attention(q, k, v, bias=bias, sink_logits=sinks, **options)
+
+    return function
+
+
+@pytest.mark.parametrize("name", ["jvp", "dual numbers", "mean flow", "per-sample gradients", "functional.hvp"])
+def test_a_transform_with_a_learned_score_function(name):
+    x, t, table = inputs_of(), inputs_of(), draw(2, 4).requires_grad_()
+    assert_close(*[TRANSFORMS[name](with_functions(f, table), x, t) for f in (foveal.attention, reference_attention)])
+
+
+def test_a_score_functions_tensors_get_gradients_through_a_tangent():
+    x, t, table = inputs_of(), inputs_of(), draw(2, 4)
+
+    def derivatives(attention):
+        def loss(table, *x):
+            return loss_of(with_functions(attention, table))(*x)
+
+        reverse_over_forward = grad(lambda table: sum(jvp(functools.partial(loss, table), x, t)))(table)
+        return reverse_over_forward, jvp(functools.partial(grad(loss), table), x, t)
+
+    assert_close(derivatives(foveal.attention), derivatives(reference_attention))
+    with pytest.raises(NotImplementedError, match="third derivative"):
+        grad(lambda table: hessian(loss_of(with_functions(foveal.attention, table)))(*x).sum())(table)
+
+
+def test_max_scores_have_no_tangent():
+    q, k, v = inputs_of()[:3]
+    function = functools.partial(foveal.attention, return_max_scores=True)
+    results, tangents = jvp(function, (q, k, v), (q, k, v))
+    assert_close(results, function(q, k, v))
+    assert_close(tangents, (jvp(reference_attention, (q, k, v), (q, k, v))[1], torch.zeros_like(results[1])))
+
+
 def test_dual_numbers_have_gradients():
     x, t = leaves_of(inputs_of()), leaves_of(inputs_of())
     with forward_ad.dual_level():
@@ -102,6 +140,8 @@ MAPPED = {
     "own lengths": lambda: ((2, 4, 2, 2), {}, {"lengths": integers([4, 1], [0, 2], [3, 3]), "bias": draw(3, 4)}),
     "shared sinks": lambda: ((2, 4, 2, 2), {"sink_logits": draw(2), "lengths": integers(3, 2)}, {}),
     "packed": lambda: ((5, 2, 2), {"sequences": foveal.Packed(offsets_of([2, 3]))}, {"alibi_slopes": draw(3, 2)}),
+    "functions of the head": lambda: ((2, 4, 2, 2), {"score_mod": lambda s, b, h, i, j: s.tanh() * (h + 1)}, {}),
+    "functions of the batch": lambda: ((2, 4, 2, 2), {"mask_mod": lambda b, h, i, j: j <= i + b}, {}),
     "unfoldable": lambda: ((2, 4, 2, 2), {}, {"sink_logits": draw(3, 2), "lengths": integers([4, 1], [0, 2], [3, 3])}),
 }
 

@@ -48,3 +48,6 @@ def higher_order_plans_of(card, q, k, v, **keywords):
     yield "jvp", plan_for(card, TRITON_HIGHER_ORDER.function("jvp"), *arguments, False)
     bias_grad = operands.bias is not None
     yield "hvp", plan_for(card, TRITON_HIGHER_ORDER.function("hvp"), *arguments, inputs, dual, bias_grad, False)
+    if operands.captured:
+        captured = (operands, options, inputs, (0,), operands.captured[:1], arguments[2], dual, False)
+        yield "captured hvp", plan_for(card, TRITON_HIGHER_ORDER.function("captured_hvp"), *captured)

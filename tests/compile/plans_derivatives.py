@@ -14,6 +14,9 @@ SPILLS = {"jvp": 64, "hvp": 512}  # bytes
 
 def plans():
     tokens, everything = meta(512, 4, 32), {"sequences": foveal.Packed(integers(4)), **every_feature(4, 512)}
+    table = meta(4, 512, dtype=torch.float32)
+    everything["score_mod"] = lambda score, b, h, i, j: (score * table[h, j]).tanh()
+    everything["mask_mod"] = lambda b, h, i, j: i // 48 >= j // 48
     for name, plan in higher_order_plans_of(CARDS[90], tokens, tokens, tokens, **everything):
         yield f"every feature, {name}, sm_90", plan
     if os.environ.get("FOVEAL_TEST_FULL") != "1":

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from .._runtime.batching import Batched, fold, one_by_one, sample_shape, samples_of, unfold
-from .problem import Call, Operands, Options
+from .mods.functions import mask_function, score_function
+from .problem import FUNCTION_FEATURES, Call, Operands, Options
 from .schema import flattened, unflattened
 
 
@@ -41,7 +42,7 @@ _OPERANDS = {
 # These mean the same in a larger batch, or among more heads.
 _FEATURES = {
     *_OPERANDS, "dropout_keys", "dropout_p", "left", "right", "sink_tokens", "chunk", "top_left", "softcap",
-    "deterministic",
+    "deterministic", "max_scores", *FUNCTION_FEATURES,
 }  # fmt: skip
 
 
@@ -74,7 +75,7 @@ def backward_rule(operator: Callable[..., Any], size: int, *args: Any) -> tuple[
 
 
 def captured_rule(operator: Callable[..., Any], size: int, *args: Any) -> list[Any]:
-    """A score function reads the batch and the head, so its samples can be folded into neither."""
+    """Each sample has its own gradient of a captured tensor, and a kernel would sum those of a batch."""
     return list(one_by_one(operator, size, *args))
 
 
@@ -141,9 +142,20 @@ def _where_to_fold(operands: Operands, options: Options, own: list[tuple[Any, Ax
         return None
     tensors = [*[(getattr(operands, name), axes) for name, axes in _OPERANDS.items()], *own]
     for into in (BATCH, HEADS) if operands.cu_seqlens_q is None else (HEADS,):
-        if all(axes[into] is not None for value, axes in tensors if isinstance(value, Batched)):
+        has_axis = all(axes[into] is not None for value, axes in tensors if isinstance(value, Batched))
+        if has_axis and _functions_ignore(into, operands, options):
             return into
     return None
+
+
+def _functions_ignore(axis: int, operands: Operands, options: Options) -> bool:
+    """Whether the functions and the block mask are the same for every sample, and all along this axis."""
+    if any(isinstance(tensor, Batched) for tensor in (*(operands.captured or ()), *(operands.block_mask or ()))):
+        return False
+    if operands.block_mask is not None and operands.block_mask[0].shape[axis] != 1:
+        return False
+    functions = score_function(operands, options), mask_function(operands, options)
+    return not any(function is not None and function.graph.reads("bh"[axis]) for function in functions)
 
 
 def _with_shared_columns(keys: Any, rows: int) -> Any:

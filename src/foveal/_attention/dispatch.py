@@ -63,15 +63,43 @@ def backward(operands: Operands, options: Options, inputs: BackwardInputs, bias_
 def captured_backward(
     operands: Operands, options: Options, inputs: BackwardInputs, slots: tuple[int, ...]
 ) -> list[Tensor]:
-    """The gradients of these captured tensors. Both GPU backends scatter them with the portable kernel's atomics."""
+    """The gradients of these captured tensors."""
+    return _scattered((TRITON, TORCH), "captured_backward", operands, options, inputs, slots)
+
+
+def captured_hvp(
+    operands: Operands,
+    options: Options,
+    tangents: Tangents,
+    dout: Any,
+    dlse: Any,
+    dual: DualResult,
+    slots: tuple[int, ...],
+) -> list[Tensor]:
+    """As `hvp`, for the gradients of these captured tensors."""
+    tangents, inputs, dual = _hvp_arguments(_higher_order_backend(operands, options), tangents, dout, dlse, dual)
+    backends = TRITON_HIGHER_ORDER, TORCH_HIGHER_ORDER
+    return _scattered(backends, "captured_hvp", operands, options, inputs, slots, tangents, dual)
+
+
+def _scattered(
+    backends: tuple[Backend[Call], Backend[Call]],
+    name: str,
+    operands: Operands,
+    options: Options,
+    inputs: BackwardInputs,
+    slots: tuple[int, ...],
+    *more: Any,
+) -> list[Tensor]:
+    """Run a pass that adds to captured tensors' gradients. Both GPU backends use the portable kernel's atomics."""
     tensors = [operands.captured[slot] for slot in slots]
     sums = [_zeros_like(tensor, operands.lse_dtype) for tensor in tensors]
     on_kernels = _backend_of(Call(operands, options, True)).launches_kernels
     if on_kernels and not options.deterministic:
-        _launch(TRITON, "captured_backward", operands, options, inputs, slots, sums)
+        _launch(backends[0], name, operands, options, inputs, slots, sums, *more)
     else:  # The kernels' statistics are in units of their own.
         inputs = inputs._replace(stats=None) if on_kernels else inputs
-        TORCH.run("captured_backward", lambda *_: None, operands, options, inputs, slots, sums)
+        backends[1].run(name, lambda *_: None, operands, options, inputs, slots, sums, *more)
     return [total.to(tensor.dtype) for total, tensor in zip(sums, tensors, strict=True)]
 
 
@@ -103,13 +131,10 @@ def hvp(
     operands: Operands, options: Options, tangents: Tangents, dout: Any, dlse: Any, dual: DualResult, bias_grad: bool
 ) -> Gradients:
     """The tangents of the gradients, where `dout` and `dlse` stay as they are. `dual` is the result of `jvp`."""
-    backend, inputs = _higher_order_backend(operands, options), BackwardInputs(dout, dlse, *dual[:3])
+    backend = _higher_order_backend(operands, options)
+    tangents, inputs, dual = _hvp_arguments(backend, tangents, dout, dlse, dual)
     if backend.launches_kernels:
-        inputs = inputs._replace(dout=dout if dout.stride(3) == 1 else contiguous_copy(dout))
-        dual = dual._replace(lse_tangent=dual.lse_tangent.contiguous())
-        dq, dk, dv, dbias = _launch(
-            backend, "hvp", operands, options, _with_dense_rows(tangents), inputs, dual, bias_grad
-        )
+        dq, dk, dv, dbias = _launch(backend, "hvp", operands, options, tangents, inputs, dual, bias_grad)
     else:
         like = empty_gradients(operands._replace(sink_logits=None), options, inputs, bias_grad)[:4]
         dq, dk, dv, dbias = backend.run("hvp", lambda *_: like, operands, options, tangents, inputs, dual, bias_grad)
@@ -155,6 +180,16 @@ def _higher_order_backend(operands: Operands, options: Options) -> Backend[Call]
     if missing := sorted(call.features - backend.features):
         raise NotImplementedError(f"attention has no forward-mode or second derivative with {' or '.join(missing)}")
     return backend_for([backend], call)
+
+
+def _hvp_arguments(
+    backend: Backend[Call], tangents: Tangents, dout: Any, dlse: Any, dual: DualResult
+) -> tuple[Tangents, BackwardInputs, DualResult]:
+    """In the layouts that the backend reads."""
+    if backend.launches_kernels:
+        tangents, dout = _with_dense_rows(tangents), dout if dout.stride(3) == 1 else contiguous_copy(dout)
+        dual = dual._replace(lse_tangent=dual.lse_tangent.contiguous())
+    return tangents, BackwardInputs(dout, dlse, *dual[:3]), dual
 
 
 def _with_dense_rows(tangents: Tangents) -> Tangents:

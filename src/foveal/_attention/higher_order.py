@@ -9,8 +9,11 @@ With x for the operands, J for attention's Jacobian, and H(g) for the Hessian of
 | `hvp(x, g, t)` | H(g) t | H(g) u for t; the others raise | raises |
 
 These are total derivatives. The output and the LSE that an operator is given only spare it work, and get no gradient.
+A score function's tensors are part of x, but have no tangents. `captured_vjp` and `captured_hvp` give their part.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,16 +22,20 @@ from torch import Tensor
 from .._runtime import Operator, planned, sum_of_given
 from .._runtime.trees import leaves
 from . import batching, dispatch, flops
+from .captured import fake_gradients, wanted_slots, with_captured
 from .checks import check_differentiable, check_lengths
 from .problem import BackwardInputs, DualResult, Gradients, Operands, Options, Tangents
-from .schema import OWN_ARGUMENTS, arguments, flattened, save_operands, saved_operands, unflattened
+from .schema import OWN_ARGUMENTS, arguments, flattened, position_of, save_operands, saved_operands, unflattened
 
 _TANGENTS = "Tensor q_tangent, Tensor k_tangent, Tensor v_tangent, Tensor? bias_tangent, Tensor? sink_tangent"
-INPUTS = "Tensor dout, Tensor? dlse, Tensor out, Tensor lse, Tensor? stats"
+_INPUTS = "Tensor dout, Tensor? dlse, Tensor out, Tensor lse, Tensor? stats"
+_HVP_INPUTS = f"{_TANGENTS}, {_INPUTS}, Tensor out_tangent, Tensor lse_tangent"
 _GRADIENTS = "(Tensor, Tensor, Tensor, Tensor?, Tensor?)"
 _MOVING = len(Tangents._fields)
 _NO_GRADIENTS = Gradients._make([None] * _MOVING)
 _NO_THIRD = "attention has no third derivative"
+_CONSTANT_TABLES = "the tensors that score_mod has captured take no tangent, and their gradients have no gradient"
+_VJP_ARGUMENTS, _HVP_ARGUMENTS = len(BackwardInputs._fields) + 1, _MOVING + 2 + len(DualResult._fields) + 1
 # The arguments' checks cannot see that an outer level of a transform wants these gradients.
 CONSTANTS = {
     Operands._fields.index(name): f"attention has no gradient of {name}: detach it"
@@ -53,15 +60,28 @@ def hvp(
     return Gradients(*_hvp(*flattened(operands, options, *tangents, dout, dlse, *dual, bias_grad)))
 
 
+def captured_vjp(operands: Operands, options: Options, inputs: BackwardInputs, slots: list[int]) -> Any:
+    return _captured_vjp(*flattened(operands, options, *inputs, slots))
+
+
+def captured_hvp(
+    operands: Operands, options: Options, tangents: Tangents, dout: Any, dlse: Any, dual: DualResult, slots: list[int]
+) -> Any:
+    return _captured_hvp(*flattened(operands, options, *tangents, dout, dlse, *dual, slots))
+
+
 def forward_mode(args: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
     """The `jvp` rule of the operator `attention`."""
     operands, options, (keep_stats,) = unflattened(args)
     dual = jvp(operands, options, _direction(operands, _operand_tangents(tangents)))
-    return (dual.out, dual.lse, dual.stats if keep_stats else None), (dual.out_tangent, dual.lse_tangent, None)
+    stats = dual.stats if keep_stats else dual.stats[-1:] if options.max_scores else None
+    return (dual.out, dual.lse, stats), (dual.out_tangent, dual.lse_tangent, None)
 
 
 def _operand_tangents(tangents: tuple[Any, ...]) -> tuple[Any, ...]:
     moving = unflattened(tangents)[0]
+    if _any(*leaves(moving.captured)):
+        raise NotImplementedError(_CONSTANT_TABLES)
     for name, tangent in zip(Operands._fields[_MOVING:], moving[_MOVING:], strict=True):
         if _any(*leaves(tangent)):
             raise NotImplementedError(f"attention has no forward-mode derivative in {name}: detach it")
@@ -96,6 +116,7 @@ def _by_position(of_operands: Gradients, *of_own: Any) -> tuple[Any, ...]:
 def _save(ctx: Any, args: tuple[Any, ...], *results: Tensor) -> None:
     operands, ctx.options, own = unflattened(args)
     save_operands(ctx, operands, *[arg for arg in own if not isinstance(arg, bool)], *results)
+    ctx.slots = wanted_slots(operands, ctx.options)
     ctx.wanted = {index for index, arg in enumerate(args) if isinstance(arg, Tensor) and arg.requires_grad}
     ctx.set_materialize_grads(False)
 
@@ -135,7 +156,20 @@ def _differentiate_jvp(ctx: Any, *grads: Any) -> tuple[Any, ...]:
             of_operands = _sum(of_operands, hvp(operands, options, tangents, *inputs[:2], dual, operands_want.bias))
         if any(tangents_want):
             of_tangents = vjp(operands, options, inputs, tangents_want.bias)
-    return _by_position(of_operands, *of_tangents)
+    of_captured = _captured_gradients_of_jvp(operands, options, tangents, dual, grad, ctx.slots) if ctx.slots else []
+    return with_captured(_by_position(of_operands, *of_tangents), _MOVING, operands, ctx.slots, of_captured)
+
+
+def _captured_gradients_of_jvp(
+    operands: Operands, options: Options, tangents: Tangents, dual: DualResult, grad: DualResult, slots: list[int]
+) -> list[Any]:
+    first = second = [None] * len(slots)
+    if _any(grad.out, grad.lse):
+        first = captured_vjp(operands, options, _incoming(grad.out, grad.lse, *dual[:3]), slots)
+    if _any(grad.out_tangent, grad.lse_tangent):
+        dout, dlse, *_ = _incoming(grad.out_tangent, grad.lse_tangent, *dual[:3])
+        second = captured_hvp(operands, options, tangents, dout, dlse, dual, slots)
+    return list(map(sum_of_given, first, second))
 
 
 _jvp = Operator(
@@ -165,7 +199,7 @@ def _fake_gradients(*args: Any) -> tuple[Tensor | None, ...]:
 
 
 def backward_operator(name: str, **rules: Any) -> Operator:
-    schema = f"{arguments(INPUTS, 'bool bias_grad')} -> {_GRADIENTS}"
+    schema = f"{arguments(_INPUTS, 'bool bias_grad')} -> {_GRADIENTS}"
     return Operator(
         name, schema, _run_backward, _fake_gradients, vmap=batching.backward_rule, flops=flops.backward, **rules
     )
@@ -178,22 +212,32 @@ def _differentiate_vjp(ctx: Any, *grads: Any) -> tuple[Any, ...]:
     tangents = _direction(operands, grads)
     dual = jvp(operands, options, tangents)
     of_operands = hvp(operands, options, tangents, dout, dlse, dual, wants.bias) if any(wants) else _NO_GRADIENTS
-    return _by_position(of_operands, dual.out_tangent, dual.lse_tangent)
+    of_captured = captured_hvp(operands, options, tangents, dout, dlse, dual, ctx.slots) if ctx.slots else []
+    gradients = _by_position(of_operands, dual.out_tangent, dual.lse_tangent)
+    return with_captured(gradients, _VJP_ARGUMENTS, operands, ctx.slots, of_captured)
 
 
-def _tangent_of_vjp(args: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Gradients]:
-    operands, options, (dout, dlse, *results, bias_grad) = unflattened(args)
-    moving, incoming, total = _operand_tangents(tangents), unflattened(tangents)[2][:2], _NO_GRADIENTS
+def _tangent_of_gradients(
+    first: Callable[..., Any], second: Callable[..., Any], args: tuple[Any, ...], tangents: tuple[Any, ...]
+) -> tuple[Any, tuple[Any, ...]]:
+    """The `jvp` rule of `vjp`, given that and `hvp`, or of `captured_vjp`. `which` is their last argument."""
+    operands, options, (dout, dlse, *results, which) = unflattened(args)
+    moving, incoming = _operand_tangents(tangents), unflattened(tangents)[2][:2]
+    gradients = first(operands, options, BackwardInputs(dout, dlse, *results), which)
+    by_operands = by_incoming = [None] * len(gradients)
     if _any(*moving):
         direction = _direction(operands, moving)
-        total = hvp(operands, options, direction, dout, dlse, jvp(operands, options, direction), bias_grad)
+        by_operands = second(operands, options, direction, dout, dlse, jvp(operands, options, direction), which)
     if _any(*incoming):
-        total = _sum(total, vjp(operands, options, _incoming(*incoming, *results), bias_grad))
-    return _vjp(*args), total
+        by_incoming = first(operands, options, _incoming(*incoming, *results), which)
+    return tuple(gradients), tuple(map(sum_of_given, by_operands, by_incoming))
 
 
 _vjp = backward_operator(
-    "attention_vjp", save=lambda ctx, args, _: _save(ctx, args), backward=_differentiate_vjp, jvp=_tangent_of_vjp
+    "attention_vjp",
+    save=lambda ctx, args, _: _save(ctx, args),
+    backward=_differentiate_vjp,
+    jvp=partial(_tangent_of_gradients, vjp, hvp),
 )
 
 
@@ -218,13 +262,53 @@ def _differentiate_hvp(ctx: Any, *grads: Any) -> tuple[Any, ...]:
 
 _hvp = Operator(
     "attention_hvp",
-    f"{arguments(_TANGENTS, INPUTS, 'Tensor out_tangent, Tensor lse_tangent, bool bias_grad')} -> {_GRADIENTS}",
+    f"{arguments(_HVP_INPUTS, 'bool bias_grad')} -> {_GRADIENTS}",
     _run_hvp,
     _fake_gradients,
     save=lambda ctx, args, _: _save(ctx, args),
     backward=_differentiate_hvp,
     vmap=batching.hvp_rule,
     flops=flops.hvp,
-    refused=dict.fromkeys([*range(_MOVING), OWN_ARGUMENTS + _MOVING, OWN_ARGUMENTS + _MOVING + 1], _NO_THIRD),
+    refused=dict.fromkeys(
+        [
+            *range(_MOVING),
+            OWN_ARGUMENTS + _MOVING,
+            OWN_ARGUMENTS + _MOVING + 1,
+            position_of("captured", _HVP_ARGUMENTS),
+        ],
+        _NO_THIRD,
+    ),
     refusal=_NO_THIRD,
 )
+
+
+@planned
+def _run_captured_vjp(*args: Any) -> list[Tensor]:
+    operands, options, (*inputs, slots) = unflattened(args)
+    return dispatch.captured_backward(operands, options, BackwardInputs(*inputs), tuple(map(int, slots)))
+
+
+@planned
+def _run_captured_hvp(*args: Any) -> list[Tensor]:
+    operands, options, own = unflattened(args)
+    tangents, (dout, dlse, *dual, slots) = Tangents(*own[:_MOVING]), own[_MOVING:]
+    return dispatch.captured_hvp(operands, options, tangents, dout, dlse, DualResult(*dual), tuple(map(int, slots)))
+
+
+def _refuse_gradient_of_captured(*_: Any) -> Any:
+    raise NotImplementedError(_CONSTANT_TABLES)
+
+
+def _captured_operator(name: str, inputs: str, run: Callable[..., Any], **rules: Any) -> Operator:
+    schema = f"{arguments(inputs, 'int[] slots')} -> Tensor[]"
+    rules |= {"backward": _refuse_gradient_of_captured, "vmap": batching.captured_rule}
+    return Operator(name, schema, run, fake_gradients, **rules)
+
+
+_captured_vjp = _captured_operator(
+    "attention_captured_backward",
+    _INPUTS,
+    _run_captured_vjp,
+    jvp=partial(_tangent_of_gradients, captured_vjp, captured_hvp),
+)
+_captured_hvp = _captured_operator("attention_captured_hvp", _HVP_INPUTS, _run_captured_hvp, refusal=_NO_THIRD)

@@ -8,10 +8,10 @@ from torch import Tensor
 from .._runtime import Operator, check_out, composite_operator, fast_path, is_differentiated, planned, store_out
 from .._runtime.torch_internals import in_functorch
 from . import batching, dispatch, flops, higher_order
+from .captured import wanted_slots, with_captured
 from .checks import check_differentiable, check_lengths
-from .mods.functions import score_function
 from .problem import BackwardInputs, Gradients, Operands, Options
-from .schema import arguments, flattened, position_of, save_operands, saved_operands, unflattened
+from .schema import arguments, flattened, save_operands, saved_operands, unflattened
 
 
 def attend(operands: Operands, options: Options) -> tuple[Tensor, ...]:
@@ -79,21 +79,10 @@ def _fake_forward(*args: Any) -> tuple[Tensor | None, ...]:
     return tuple(dispatch.empty_result(operands, options, keep_stats))
 
 
-@planned
-def _run_captured_backward(*args: Any) -> list[Tensor]:
-    operands, options, (*inputs, slots) = unflattened(args)
-    return dispatch.captured_backward(operands, options, BackwardInputs(*inputs), tuple(map(int, slots)))
-
-
-def _fake_captured_backward(*args: Any) -> list[Tensor]:
-    operands, _, (*_, slots) = unflattened(args)
-    return [operands.captured[slot].new_empty(operands.captured[slot].shape) for slot in slots]
-
-
 def _save(ctx: Any, args: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
     operands, ctx.options, _ = unflattened(args)
     ctx.bias_grad = operands.bias is not None and operands.bias.requires_grad
-    ctx.captured_grads = [tensor.requires_grad for tensor in operands.captured or ()]
+    ctx.slots = wanted_slots(operands, ctx.options) if operands.captured else ()
     save_operands(ctx, operands, *outputs)
     ctx.set_materialize_grads(False)
     if outputs[2] is not None:
@@ -107,18 +96,11 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any) -
     inputs = BackwardInputs(torch.zeros_like(out) if dout is None else dout, dlse, out, lse, stats)
     backward = higher_order.vjp if is_differentiated() else attend_backward
     gradients = backward(operands, ctx.options, inputs, ctx.bias_grad)
-    if not any(ctx.captured_grads):
+    if not ctx.slots:
         return gradients
-    others = [None] * (position_of("captured", 1) - len(gradients))
-    return *gradients, *others, _captured_gradients(operands, ctx.options, inputs, ctx.captured_grads)
-
-
-def _captured_gradients(operands: Operands, options: Options, inputs: BackwardInputs, wanted: list[bool]) -> list[Any]:
-    """Only a score function's tensors have any."""
-    function = score_function(operands, options)
-    slots = [slot for slot in range(0 if function is None else len(function.tensors)) if wanted[slot]]
-    found = _captured_backward(*flattened(operands, options, *inputs, slots)) if slots else []
-    return [found[slots.index(slot)] if slot in slots else None for slot in range(len(wanted))]
+    return with_captured(
+        gradients, 1, operands, ctx.slots, higher_order.captured_vjp(operands, ctx.options, inputs, ctx.slots)
+    )
 
 
 _forward = Operator(
@@ -139,10 +121,3 @@ _traceable = composite_operator(
 )
 # Its callers may pass any output and LSE, so unlike `higher_order.vjp` it cannot be differentiated.
 _backward = higher_order.backward_operator("attention_backward")
-_captured_backward = Operator(
-    "attention_captured_backward",
-    f"{arguments(higher_order.INPUTS, 'int[] slots')} -> Tensor[]",
-    _run_captured_backward,
-    _fake_captured_backward,
-    vmap=batching.captured_rule,
-)

@@ -83,7 +83,7 @@ class Operator:
             return self.op(*args)
         if not _needs_gradients(tensors):
             return self.run(*args)
-        if any(_needs_gradients([args[index]]) for index in self._refused if args[index] is not None):
+        if any(_needs_gradients(list(leaves(args[index]))) for index in self._refused if args[index] is not None):
             return self.op(*args)
         with torch.no_grad():
             outputs = self.run(*args)

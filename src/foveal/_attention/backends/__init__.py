@@ -2,17 +2,19 @@
 
 from dataclasses import replace
 
+from ..problem import FUNCTION_FEATURES
 from .hopper.support import HOPPER
 from .torch.support import TORCH
 from .triton.support import TRITON
 
 BACKENDS = (HOPPER, TRITON, TORCH)
 
-# These two have the passes `jvp` and `hvp`, for forward mode and second derivatives. `triton` serves `hopper` too.
+# These two have the passes `jvp`, `hvp` and `captured_hvp`. `triton` serves `hopper` too.
 _HIGHER_ORDER_FEATURES = frozenset({
     "bias", "sink_logits", "mask", "alibi_slopes", "dropout_keys",
     "cu_seqlens_q", "cu_seqlens_k", "q_lengths", "k_lengths", "k_start",
     "left", "right", "sink_tokens", "chunk", "top_left", "softcap", "dropout_p", "deterministic",
+    "max_scores", *FUNCTION_FEATURES,
 })  # fmt: skip
 TRITON_HIGHER_ORDER, TORCH_HIGHER_ORDER = (
     replace(backend, module=f"{__package__}.{backend.name}.higher_order", features=_HIGHER_ORDER_FEATURES)

@@ -62,7 +62,7 @@ def _tile_gradient(
         q_tangents, k_tangents, v_tangents = _load_tangents(second_order.tangents, pos, kv_head, seqlen, cfg)
         outer, inner = Side(queries, q_tangents, douts, douts), Side(keys, k_tangents, values, v_tangents)
         stats = load_dual_stats(row_stats, second_order, tl.where(valid_q, query, 0)[:, None], head, seqlen, params)
-        ds = backward_tangents(outer, inner, stats, True, pos_2d, seqlen, scales, params, second_order, cfg).ds_tangent
+        ds = backward_tangents(outer, inner, stats, True, pos_2d, seqlen, scales, params, second_order, cfg).dz_tangent
     else:
         tanh = apply_softcap(tiles.matmul_nt(queries, keys, cfg), scales, params, cfg)
         scores = apply_bias(tanh, None, pos_2d, seqlen, scales, params)

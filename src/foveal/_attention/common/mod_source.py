@@ -60,23 +60,26 @@ def score_function(text: str, fast: bool) -> Any:
 
     Each broadcasts to the scores' shape. The compiler drops those that a kernel does not use.
     """
-    graph, slope, curvature, _ = differentiated(text)
+    graph, slope, curvature, *_ = differentiated(text)
     results = (graph.result, slope, curvature)
     lines = [*_Writer(graph, fast).lines(results), f"return {', '.join(f'v{index}' for index in results)}"]
     return _jit("score_mod", f"score, {_INDICES}, captured", lines)
 
 
 @functools.cache
-def gradient_function(text: str, slots: tuple[int, ...], fast: bool) -> Any:
-    """`f(score, b, h, q_idx, kv_idx, captured, ds, visible, sums)` adds to the gradients of the tensors in `slots`."""
+def gradient_function(text: str, slots: tuple[int, ...], fast: bool, of_slope: bool = False) -> Any:
+    """`f(score, b, h, q_idx, kv_idx, captured, ds, visible, sums)` adds to the gradients of the tensors in `slots`.
+
+    `ds` is the gradient of the new score or, with `of_slope`, of the function's slope.
+    """
     found = differentiated(text)
-    writer, loads = _Writer(found.graph, fast), found.loads_from(slots)
-    lines = list(writer.lines([*loads, *map(found.by_load.__getitem__, loads)]))
+    writer, loads = _Writer(found.graph, fast), found.by_loads_from(slots, of_slope)
+    lines = list(writer.lines([*loads, *loads.values()]))
     for load in loads:
         node, offset = found.graph.nodes[load], "tl.cast(0, tl.int64)"
         for axis, index in enumerate(_clamped(node, [f"v{arg}" for arg in node.args])):
             offset = f"({offset}) * {_tensor(node)}.sizes[{axis}] + {index}"
-        values = f"tl.where(visible, ds * v{found.by_load[load]}, 0.0)"
+        values = f"tl.where(visible, ds * v{loads[load]}, 0.0)"
         lines.append(f"mod_math.scatter_add(sums[{slots.index(node.detail)}], {offset}, {values})")
     return _jit("captured_gradients", f"score, {_INDICES}, captured, ds, visible, sums", lines or ["pass"])
 

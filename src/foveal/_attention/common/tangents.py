@@ -1,10 +1,11 @@
 """Tangents of the scores and of their gradients, for forward mode and second derivatives. A prime marks a tangent.
 
-With X = scale Q K^T before the softcap, l for the LSE, and D = rowsum(dO * O) - dl:
+With X = scale Q K^T, Z = cap(X) + bias, S = f(Z) for a score function f, l for the LSE, and D = rowsum(dO * O) - dl:
 
-    X' = scale (Q' K^T + Q K'^T)        S' = slope X' + bias'        P' = P (S' - l')
+    X' = scale (Q' K^T + Q K'^T)        Z' = cap_slope X' + bias'        S' = f_slope Z'        P' = P (S' - l')
     dS = P (dP - D)                     dS' = dS (S' - l') + P (dO V'^T - rowsum(dO * O'))
-    dX = slope dS                       dX' = slope dS' + slope' dS
+    dZ = f_slope dS                     dZ' = f_slope dS' + f_curvature Z' dS
+    dX = cap_slope dZ                   dX' = cap_slope dZ' + cap_slope' dZ
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +18,17 @@ from .bwd_preprocess import load_row_stats, row_stats_offset, zero_past_end
 from .epilogue import row_index
 from .mask import Positions, apply_mask, load_score_tensor
 from .records import Params, RowStats, View
-from .scores import Scales, apply_bias, apply_dropout, apply_softcap, recompute_p, softcap_backward, softmax_backward
+from .scores import (
+    Scales,
+    apply_bias,
+    apply_dropout,
+    apply_score_mod,
+    apply_softcap,
+    recompute_p,
+    score_mod_backward,
+    softcap_backward,
+    softmax_backward,
+)
 from .seqlen import SeqlenInfo
 
 # Left to itself, ptxas gives a kernel that must spill only 32 registers.
@@ -63,7 +74,7 @@ class BackwardTangents(NamedTuple):
     """Each field is (M, N)."""
 
     p_tangent: tl.tensor  # after dropout, but not rescaled
-    ds_tangent: tl.tensor
+    dz_tangent: tl.tensor
     dx: tl.tensor
     dx_tangent: tl.tensor
 
@@ -77,7 +88,7 @@ def product_tangent(
 
 
 @triton.jit
-def score_tangent(
+def biased_tangent(
     x_tangent: tl.tensor,
     tanh: tl.tensor,
     p: tl.tensor,
@@ -86,13 +97,13 @@ def score_tangent(
     params: Params,
     tangents: TangentParams,
 ) -> tl.tensor:
-    """Return S' from X'. `tanh` is the result of `apply_softcap`."""
-    s_tangent = softcap_backward(x_tangent, tanh, params)
+    """Return Z' from X'. `tanh` is the result of `apply_softcap`."""
+    z_tangent = softcap_backward(x_tangent, tanh, params)
     if tangents.bias is not None:
-        s_tangent += load_score_tensor(tangents.bias, pos, seqlen, params.seqlens).to(tl.float32)
-    if tangents.bias is not None or params.mask is not None:  # What is hidden may hold anything.
-        s_tangent = tl.where(p == 0, 0.0, s_tangent)
-    return s_tangent
+        z_tangent += load_score_tensor(tangents.bias, pos, seqlen, params.seqlens).to(tl.float32)
+    if tangents.bias is not None or params.mask is not None or params.mask_mod is not None:
+        z_tangent = tl.where(p == 0, 0.0, z_tangent)  # What is hidden may hold anything.
+    return z_tangent
 
 
 @triton.jit
@@ -124,24 +135,43 @@ def backward_tangents(
     params: Params,
     second_order: SecondOrder,
     cfg: tl.constexpr,
+    corner: tl.tuple = None,
+    captured_sums: tl.tuple = None,
 ) -> BackwardTangents:
-    """Differentiate the backward pass on one tile of scores, in five matrix products."""
+    """Differentiate the backward pass on one tile of scores, in five matrix products.
+
+    `corner` is as for `apply_mask`. The tangents of a score function's gradients are added to `captured_sums`.
+    """
     tanh = apply_softcap(tiles.matmul_nt(outer.qk, inner.qk, cfg), scales, params, cfg)
-    scores = apply_bias(tanh, None, pos, seqlen, scales, params)
+    z = apply_bias(tanh, None, pos, seqlen, scales, params)
+    scores, slope, curvature = apply_score_mod(z, pos, seqlen, params, cfg)
     if needs_mask:
-        scores = apply_mask(scores, pos, seqlen, params, cfg)
+        scores = apply_mask(scores, pos, seqlen, params, cfg, corner)
     p = zero_past_end(recompute_p(scores - stats.row_max, stats.lse_log2, scales, cfg), pos.query, seqlen, params)
     p_dropped = apply_dropout(p, (), pos, seqlen, params, cfg)
     ds = softmax_backward(p, p_dropped, tiles.matmul_nt(outer.dov, inner.dov, cfg), stats.delta, params)
     ds = zero_past_end(ds, pos.query, seqlen, params)
 
     x_tangent = product_tangent(outer.qk, outer.qk_tangent, inner.qk, inner.qk_tangent, params, cfg)
-    log_p_tangent = score_tangent(x_tangent, tanh, p, pos, seqlen, params, second_order.tangents) - stats.lse_tangent
+    z_tangent = biased_tangent(x_tangent, tanh, p, pos, seqlen, params, second_order.tangents)
+    log_p_tangent = score_mod_backward(z_tangent, p, slope, params, cfg) - stats.lse_tangent
     dp_tangent = tiles.matmul_nt(outer.dov_tangent, inner.dov_tangent, cfg)
     ds_tangent = ds * log_p_tangent + softmax_backward(p, p_dropped, dp_tangent, stats.delta_tangent, params)
     ds_tangent = zero_past_end(ds_tangent, pos.query, seqlen, params)
 
-    dx, dx_tangent = softcap_backward(ds, tanh, params), softcap_backward(ds_tangent, tanh, params)
+    if captured_sums is not None:
+        b, query, visible = seqlen.seq_idx, pos.query + seqlen.trimmed, (p != 0) & (pos.query < seqlen.q_length)
+        cfg.captured_gradients(z, b, pos.head, query, pos.key, params.score_mod, ds_tangent, visible, captured_sums)
+        cfg.captured_gradients_of_slope(
+            z, b, pos.head, query, pos.key, params.score_mod, ds * z_tangent, visible, captured_sums
+        )
+    dz, dz_tangent = (
+        score_mod_backward(ds, p, slope, params, cfg),
+        score_mod_backward(ds_tangent, p, slope, params, cfg),
+    )
+    if params.score_mod is not None and not cfg.unit_slope:
+        dz_tangent += score_mod_backward(ds * z_tangent, p, curvature, params, cfg)
+    dx, dx_tangent = softcap_backward(dz, tanh, params), softcap_backward(dz_tangent, tanh, params)
     if params.score.softcap is not None:
         dx_tangent -= dx * tanh * x_tangent * (2 / params.score.softcap)
-    return BackwardTangents(p_dropped * log_p_tangent, ds_tangent, dx, dx_tangent)
+    return BackwardTangents(p_dropped * log_p_tangent, dz_tangent, dx, dx_tangent)

@@ -48,13 +48,16 @@ class Differentiated(NamedTuple):
     slope: int  # the first derivative by the score
     curvature: int  # the second
     by_load: dict[int, int]  # for each load that the result varies with, the derivative by the loaded value
+    slope_by_load: dict[int, int]  # likewise for the slope
 
     @property
     def has_unit_slope(self) -> bool:
         return self.graph.nodes[self.slope] == ("constant", FLOAT, (), "1.0")
 
-    def loads_from(self, slots: tuple[int, ...]) -> list[int]:
-        return [load for load in self.by_load if self.graph.nodes[load].detail in slots]
+    def by_loads_from(self, slots: tuple[int, ...], of_slope: bool = False) -> dict[int, int]:
+        """The derivatives of the result, or of the slope, by the loads from these tensors."""
+        derivatives = self.slope_by_load if of_slope else self.by_load
+        return {load: node for load, node in derivatives.items() if self.graph.nodes[load].detail in slots}
 
 
 @functools.lru_cache(1024)
@@ -72,7 +75,8 @@ def differentiated(text: str) -> Differentiated:
     loads = [index for index, node in enumerate(graph.nodes) if (node.op, node.kind) == ("load", FLOAT)]
     by_load = {load: found for load in loads if (found := derivative(graph.result, load)) is not None}
     first, second = (zero if number is None else number for number in (slope, curvature))
-    return Differentiated(recorder.graph(*graph[1:]), first, second, by_load)
+    slope_by_load = {load: found for load in loads if (found := derivative(first, load)) is not None}
+    return Differentiated(recorder.graph(*graph[1:]), first, second, by_load, slope_by_load)
 
 
 def _tangent(recorder: Recorder, graph: Graph, by: int) -> Any:

@@ -122,7 +122,7 @@ def captured_backward(
 ) -> None:
     """Add the span's share to the gradients of the score function's tensors, which `sums` holds by slot."""
     found = differentiated(options.score_mod)
-    slopes = {load: found.by_load[load] for load in found.loads_from(tuple(sums))}
+    slopes = found.by_loads_from(tuple(sums))
     for block in blocks_of(operands, options, span):
         rows = _rows_of(block, inputs)
         for keys, hidden in block.tiles():

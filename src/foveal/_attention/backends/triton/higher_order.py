@@ -2,15 +2,17 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...._runtime import Buffer, Plan
 from ...common.bias_grad import plan_bias_grad
 from ...common.block_lists import plan_block_lists
+from ...common.block_table import plan_block_table
 from ...common.bwd_preprocess import plan_bwd_preprocess
 from ...common.fill_padding import plan_fill_padding
+from ...common.mod_source import gradient_function
 from ...common.params import allocate_dk_dv, allocate_result, make_params, view
-from ...common.records import Config
+from ...common.records import Config, Params, RowStats
 from ...common.tangents import ALL_REGISTERS, SecondOrder, TangentParams
 from ...common.tile_scheduler import dkv_heads_per_block, swizzled_schedule
 from ...problem import BackwardInputs, DualResult, Operands, Options, Tangents
@@ -24,9 +26,10 @@ _smaller = partial(tuning.smaller, min_inner=16)
 
 
 def jvp(plan: Plan, operands: Operands, options: Options, tangents: Tangents, tf32: bool) -> DualResult:
-    params, base = make_params(operands, options), base_config(operands, options, plan.device, tf32)
+    params = plan_block_table(plan, operands, options, make_params(operands, options))
+    base = base_config(operands, options, plan.device, tf32)
     result, row_outputs = allocate_result(plan, operands, options, keep_stats=True)
-    out_tangent, lse_tangent, _ = allocate_result(plan, operands, options, keep_stats=False)[0]
+    out_tangent, lse_tangent = (plan.empty(like.shape, like.dtype) for like in result[:2])
     # The fill writes zeros to `row_max`, so the LSE's tangent takes its place. The second launch is the usual one.
     plan_fill_padding(plan, params, out_tangent, row_outputs=row_outputs._replace(row_max=lse_tangent.unaligned()))
     plan_fill_padding(plan, params, result.out, row_outputs=row_outputs)
@@ -57,36 +60,88 @@ def hvp(
     tf32: bool,
 ) -> tuple[Any, ...]:
     """Return the tangents of dQ, dK, dV and the bias's gradient."""
-    device, params = plan.device, make_params(operands, options, backward=True)
-    base = base_config(operands, options, device, tf32)
+    shared = _prepare_hvp(plan, operands, options, tangents, inputs, dual, tf32)
+    base, params = shared.base, shared.params
+    key_tiling = _tiling(plan, tuning.HVP_DKV, operands, base)
+    group = dkv_heads_per_block(operands, plan.device, replace(base, tile_outer=key_tiling.tile_outer, kv_outer=True))
+    dq, (dk, dv) = plan.empty(operands.q.shape, operands.q.dtype), allocate_dk_dv(plan, operands, group)
+    plan_fill_padding(plan, params, dq)
+    plan_fill_padding(plan, params, dk, dv, keys=True)
+    _launch_hvp(plan, shared, _tiling(plan, tuning.HVP_DQ, operands, base), (view(dq), None, None))
+    both_fit = base.max_padded_dim * operands.q.dtype.itemsize <= 256  # in the registers
+    for results in [(view(dk), view(dv))] if both_fit else [(view(dk), None), (None, view(dv))]:
+        _launch_hvp(plan, shared._replace(base=replace(base, kv_outer=True)), key_tiling, (*results, None), group)
+    if not bias_grad:
+        return dq, dk, dv, None
+    return dq, dk, dv, plan_bias_grad(plan, operands, inputs, shared.row_stats, params, base, shared.second_order)
+
+
+def captured_hvp(
+    plan: Plan,
+    operands: Operands,
+    options: Options,
+    inputs: BackwardInputs,
+    slots: tuple[int, ...],
+    sums: list[Buffer],
+    tangents: Tangents,
+    dual: DualResult,
+    tf32: bool,
+) -> None:
+    """Add the tangents of the gradients of the score function's tensors in `slots` to `sums`."""
+    shared = _prepare_hvp(plan, operands, options, tangents, inputs, dual, tf32)
+    scatter = partial(gradient_function, options.score_mod, slots, shared.base.fast_tanh)
+    base = replace(shared.base, captured_gradients=scatter(), captured_gradients_of_slope=scatter(True))
+    tiling = _tiling(plan, tuning.HVP_DQ, operands, base)
+    _launch_hvp(plan, shared._replace(base=base), tiling, (None, None, tuple(sums)))
+
+
+class _Hvp(NamedTuple):
+    """What the launches of a second derivative share."""
+
+    operands: Operands
+    options: Options
+    tangents: Tangents
+    dout: Buffer
+    row_stats: RowStats
+    second_order: SecondOrder
+    params: Params
+    base: Config
+
+
+def _prepare_hvp(
+    plan: Plan,
+    operands: Operands,
+    options: Options,
+    tangents: Tangents,
+    inputs: BackwardInputs,
+    dual: DualResult,
+    tf32: bool,
+) -> _Hvp:
+    params = plan_block_table(plan, operands, options, make_params(operands, options, backward=True))
+    base = base_config(operands, options, plan.device, tf32)
     row_stats, tangent_stats = (
         plan_bwd_preprocess(plan, operands._replace(sink_logits=None), given, params, base)[0]
         for given in (inputs, inputs._replace(out=dual.out_tangent, dlse=None))
     )
     second_order = SecondOrder(_tangent_params(operands, options, tangents), tangent_stats, dual.lse_tangent)
-    key_tiling = _tiling(plan, tuning.HVP_DKV, operands, base)
-    group = dkv_heads_per_block(operands, device, replace(base, tile_outer=key_tiling.tile_outer, kv_outer=True))
-    dq, (dk, dv) = plan.empty(operands.q.shape, operands.q.dtype), allocate_dk_dv(plan, operands, group)
-    plan_fill_padding(plan, params, dq)
-    plan_fill_padding(plan, params, dk, dv, keys=True)
-    pairs = (view(operands.q), view(inputs.dout)), (view(operands.k), view(operands.v))
+    return _Hvp(operands, options, tangents, inputs.dout, row_stats, second_order, params, base)
 
-    def launch(kv_outer: bool, results: tuple[Buffer | None, Buffer | None], tiling: Tiling) -> None:
-        cfg = replace(base, tile_outer=tiling.tile_outer, tile_inner=tiling.tile_inner, kv_outer=kv_outer)
-        schedule = swizzled_schedule(operands, options, device, cfg, group if kv_outer else 1)
+
+def _launch_hvp(plan: Plan, shared: _Hvp, best: Tiling, results: tuple[Any, ...], heads_per_block: int = 1) -> None:
+    operands, options, tangents, dout, row_stats, second_order, params, base = shared
+    pairs = (view(operands.q), view(dout)), (view(operands.k), view(operands.v))
+
+    def launch(tiling: Tiling) -> None:
+        cfg = replace(base, tile_outer=tiling.tile_outer, tile_inner=tiling.tile_inner)
+        schedule = swizzled_schedule(operands, options, plan.device, cfg, heads_per_block)
         block_lists = plan_block_lists(plan, operands, options, params, schedule, cfg)
         plan.launch(
-            attention_hvp, (schedule.total,), pairs[kv_outer], pairs[not kv_outer], row_stats, second_order,
-            *[result and view(result) for result in results], params, schedule, block_lists, cfg,
-            **ALL_REGISTERS, **launch_options(tiling, *operands[:3], *tangents[:3], inputs.dout),
+            attention_hvp, (schedule.total,), pairs[cfg.kv_outer], pairs[not cfg.kv_outer], row_stats, second_order,
+            *results, params, schedule, block_lists, cfg,
+            **ALL_REGISTERS, **launch_options(tiling, *operands[:3], *tangents[:3], dout),
         )  # fmt: skip
 
-    launch_fitting(plan, partial(launch, False, (dq, None)), _tiling(plan, tuning.HVP_DQ, operands, base), _smaller)
-    both_fit = base.max_padded_dim * operands.q.dtype.itemsize <= 256  # in the registers
-    for results in [(dk, dv)] if both_fit else [(dk, None), (None, dv)]:
-        launch_fitting(plan, partial(launch, True, results), key_tiling, _smaller)
-    dbias = plan_bias_grad(plan, operands, inputs, row_stats, params, base, second_order) if bias_grad else None
-    return dq, dk, dv, dbias
+    launch_fitting(plan, launch, best, _smaller)
 
 
 def _tiling(plan: Plan, for_hopper: dict[int, dict[int, Tiling]], operands: Operands, cfg: Config) -> Tiling:

@@ -49,12 +49,13 @@ def attention_hvp(
     second_order: SecondOrder,
     dq_or_dk: View,
     dv: View,
+    captured_sums: tl.tuple,
     params: Params,
     schedule: Schedule,
     block_lists: BlockLists,
     cfg: tl.constexpr,
 ) -> None:
-    """The arguments are those of `attention_backward`, but `dq_or_dk` and `dv` receive tangents."""
+    """The arguments are those of `attention_backward`, but the three results receive tangents."""
     work = get_work_tile(tl.program_id(0), schedule, params.seqlens, cfg)
     if work.block < 0:
         return
@@ -78,7 +79,20 @@ def attention_hvp(
             if cfg.kv_outer:
                 stats = load_dual_stats(row_stats, second_order, columns, head, seqlen, params)
             pos = Positions(columns if cfg.kv_outer else rows, rows if cfg.kv_outer else columns, head)
-            tile = backward_tangents(outer, inner, stats, needs_mask, pos, seqlen, scales, params, second_order, cfg)
+            tile = backward_tangents(
+                outer,
+                inner,
+                stats,
+                needs_mask,
+                pos,
+                seqlen,
+                scales,
+                params,
+                second_order,
+                cfg,
+                (first, start),
+                captured_sums,
+            )
             if dv is not None:
                 acc_dv = tiles.matmul_acc(acc_dv, tile.p_tangent.to(inner.dov[0].dtype), inner.dov, cfg)
             if dq_or_dk is not None:

@@ -11,10 +11,18 @@ from ...common import tiles
 from ...common.epilogue import row_index, scale_or_zero, store_output, store_row_outputs
 from ...common.mask import Positions, apply_mask, block_at, get_block_range
 from ...common.records import BlockLists, Params, RowOutputs, Schedule, View
-from ...common.scores import Scales, apply_bias, apply_dropout, apply_softcap, get_scales
+from ...common.scores import (
+    Scales,
+    apply_bias,
+    apply_dropout,
+    apply_score_mod,
+    apply_softcap,
+    get_scales,
+    score_mod_backward,
+)
 from ...common.seqlen import SeqlenInfo, get_seqlen_info
 from ...common.softmax import finalize, init_softmax, online_softmax
-from ...common.tangents import TangentParams, product_tangent, score_tangent
+from ...common.tangents import TangentParams, biased_tangent, product_tangent
 from ...common.tile_scheduler import get_work_tile
 from .backward import load_pair, sequence_rows
 
@@ -71,12 +79,15 @@ def attention_jvp(
         keys, values = load_pair(kv, kv_head, start, seqlen, cfg.tile_inner, True, cfg)
         k_tangents, v_tangents = load_pair((tangents.k, tangents.v), kv_head, start, seqlen, cfg.tile_inner, True, cfg)
         tanh = apply_softcap(tiles.matmul_nt(queries, keys, cfg), scales, params, cfg)
-        scores = apply_bias(tanh, None, pos, seqlen, scales, params)
+        scores, slope, _ = apply_score_mod(
+            apply_bias(tanh, None, pos, seqlen, scales, params), pos, seqlen, params, cfg
+        )
         if needs_mask:
-            scores = apply_mask(scores, pos, seqlen, params, cfg)
+            scores = apply_mask(scores, pos, seqlen, params, cfg, (first, start))
         p, rescale, softmax = online_softmax(scores, softmax, scales, cfg)
         x_tangent = product_tangent(queries, q_tangents, keys, k_tangents, params, cfg)
-        s_tangent = score_tangent(x_tangent, tanh, p, pos, seqlen, params, tangents)
+        z_tangent = biased_tangent(x_tangent, tanh, p, pos, seqlen, params, tangents)
+        s_tangent = score_mod_backward(z_tangent, p, slope, params, cfg)
         sum_tangent = sum_tangent * rescale + tl.sum(p * s_tangent, 1)
         p = apply_dropout(p, (), pos, seqlen, params, cfg)
         p_narrow, weighted = p.to(queries[0].dtype), (p * s_tangent).to(queries[0].dtype)
