@@ -13,14 +13,15 @@ SPILLS = {"jvp": 64, "hvp": 512}  # bytes
 
 
 def plans():
+    small = meta(1, 256, 2, 32)
+    for name, plan in higher_order_plans_of(CARDS[90], small, small, small, bias=meta(2, 256, 256), causal=True):
+        yield f"a bias, {name}, sm_90", plan
+    if os.environ.get("FOVEAL_TEST_FULL") != "1":
+        return
     tokens, everything = meta(512, 4, 32), {"sequences": foveal.Packed(integers(4)), **every_feature(4, 512)}
     table = meta(4, 512, dtype=torch.float32)
     everything["score_mod"] = lambda score, b, h, i, j: (score * table[h, j]).tanh()
     everything["mask_mod"] = lambda b, h, i, j: i // 48 >= j // 48
-    for name, plan in higher_order_plans_of(CARDS[90], tokens, tokens, tokens, **everything):
-        yield f"every feature, {name}, sm_90", plan
-    if os.environ.get("FOVEAL_TEST_FULL") != "1":
-        return
     q, wide, exact = meta(2, 1024, 4, 128), meta(1, 256, 2, 256), meta(1, 256, 2, 64, dtype=torch.float32)
     for capability in 80, 90:
         for name, plan in higher_order_plans_of(CARDS[capability], q, q, q, causal=True):
@@ -28,6 +29,7 @@ def plans():
             assert max(registers_and_spills(binary)[1] for binary in plan.compile()) <= SPILLS[name]
     for label, capability, x, options in (
         ("every feature", 80, tokens, everything),
+        ("every feature", 90, tokens, everything),
         ("dim 256", 86, wide, {}),
         ("fp32", 86, exact, {}),
         ("causal", 100, q, {"causal": True}),
