@@ -16,12 +16,14 @@ import foveal
 from foveal.distributed import Ring, ring_attention
 from foveal.testing import assert_attention_accurate, paged_cache, random_qkv
 
+from .ranks import functions
+
 BY_BATCH, BY_TOKEN, BY_HEAD, WHOLE = Shard(0), Shard(1), Shard(2), Replicate()
 
 
 @functools.cache
-def mesh_of(*shape):
-    return init_device_mesh("cpu", shape)
+def mesh_of(*shape, device="cpu"):
+    return init_device_mesh(device, shape)
 
 
 def placed(tensor, mesh, placements):
@@ -151,7 +153,7 @@ def compiled():
     if dist.get_rank() < 2:
         attention = torch.compile(foveal.attention, fullgraph=True, backend="aot_eager")
         function = over(mesh, [BY_HEAD], [WHOLE], attention=attention)
-        assert_attention_accurate(function, *inputs(4, 6, 3), **every_option(4, 6))
+        assert_attention_accurate(function, *inputs(4, 6, 3), **every_option(4, 6), **functions(wrapped=True))
 
 
 def bad_arguments():

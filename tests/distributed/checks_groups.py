@@ -7,8 +7,9 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from foveal.distributed import Ring, ring_attention, ulysses_attention
 from foveal.distributed._transfer import staging_device
+from tests.attention.targets import FULL
 
-from .ranks import check
+from .ranks import check, functions
 
 FUNCTIONS = ring_attention, ulysses_attention
 
@@ -59,8 +60,8 @@ def compiled():
         torch.manual_seed(0)
         options = {"cu_seqlens": torch.tensor([0, 9, 25]), "sink_logits": torch.randn(4), "window": (7, None)}
         for function in FUNCTIONS:
-            compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
-            check(compiled, 25, group, causal=True, dropout_p=0.2, **options)
+            compiled = torch.compile(function, fullgraph=True, dynamic=FULL, backend="aot_eager")
+            check(compiled, 25, group, causal=True, dropout_p=0.2, **options, **functions(wrapped=True))
 
 
 CHECKS = on_a_mesh, gloo_is_known_by_any_name, ranks_that_disagree_get_an_error, compiled

@@ -105,3 +105,20 @@ def check(
         assert_attention_accurate(over_the_whole(function, ring, cu_seqlens), *inputs, **options)
     except AssertionError as error:
         raise AssertionError(f"{length} tokens on {ring.group.size()} ranks, {cu_seqlens=}, {options}") from error
+
+
+def functions(device="cpu", wrapped=False):
+    """Each depends on every index, and the score function is not linear, so that no part of ALiBi can be left out."""
+    generator = torch.Generator().manual_seed(0)
+    table, visible = (torch.rand(9, 4, 7, 11, generator=generator).to(device) for _ in range(2))
+
+    def score_mod(score, b, h, q, k):
+        return 3 * torch.tanh(score / 2) + table[b, h % 4, q % 7, k % 11] + (k + 2 < q)
+
+    def mask_mod(b, h, q, k):
+        return (visible[b, h % 4, q % 7, k % 11] < 0.8) & (k != 1)
+
+    if wrapped:
+        table.requires_grad_()
+        return {"score_mod": foveal.ScoreMod(score_mod), "mask_mod": foveal.MaskMod(mask_mod)}
+    return {"score_mod": score_mod, "mask_mod": mask_mod}

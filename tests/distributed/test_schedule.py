@@ -13,7 +13,7 @@ from foveal.testing import assert_attention_accurate, random_qkv, reference_atte
 
 
 def settings(length, causal=False, left=-1, right=-1, sink_tokens=0, chunk=0, cu_seqlens=None, backend="", **tensors):
-    options = 0.25, 0.0, False, backend, False, left, right, sink_tokens, chunk, 0.0, -1
+    options = 0.25, 0.0, False, backend, False, left, right, sink_tokens, chunk, 0.0, -1, "", "", None
     return Settings("", length, causal, *options, cu_seqlens, **tensors)
 
 
@@ -92,7 +92,8 @@ def test_the_kernels_take_every_kind_of_call(monkeypatch):
         @staticmethod
         def backward(ctx, *gradients):
             *qkv, out, lse = ctx.saved_tensors
-            return _passes.backward(*qkv, _passes.BackwardInputs(*gradients, out, lse, None), ctx.schedule, None)
+            incoming = _passes.BackwardInputs(*gradients, out, lse, None)
+            return tuple(_passes.backward(*qkv, incoming, [], ctx.schedule, None))
 
     def attention(q, k, v, **_):
         return [result[0] for result in OneRank.apply(q[None], k[None], v[None])]

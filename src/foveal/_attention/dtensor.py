@@ -4,7 +4,6 @@ These rules act on a normalised call, and not on each operator. So the options m
 backward pass is that of the local call.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from .dropout import joined_keys, split_keys
-from .heads import repeated_heads
+from .heads import copies_needed, repeated_heads
+from .mods.rewrite import with_shifted_indices
 from .problem import Operands, Options
 
 BATCH, HEADS = range(2)
@@ -22,18 +22,17 @@ _TOKENS, _ROWS, _SHARED = (0, 2), (0, 1), (None, None)
 _BY_KV_HEAD = ("k", "v", "q_descale", "k_descale", "v_descale")
 _AXES: dict[str, Axes] = {
     **dict.fromkeys(("q", "k", "v"), _TOKENS),
-    **dict.fromkeys(("bias", "mask", "alibi_slopes", "q_descale", "k_descale", "v_descale"), _ROWS),
+    **dict.fromkeys(("bias", "mask", "block_mask", "alibi_slopes", "q_descale", "k_descale", "v_descale"), _ROWS),
     **dict.fromkeys(("q_lengths", "k_lengths", "k_start", "page_table", "cache_rows"), (0, None)),
-    **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), _SHARED),
+    **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "captured"), _SHARED),
     "sink_logits": (None, 0),
 }
 
 
 def attend_sharded(attend: Callable[..., Any], operands: Operands, options: Options) -> Any:
     """Run `attend` on this rank's shards, and return its results as `DTensor`s."""
-    if options.score_mod or options.has_mask_function:  # They would see each rank's own batch and head indices.
-        raise NotImplementedError("attention over DTensors takes no score_mod, mask_mod or block_mask")
-    sharding, local = _Sharding(operands), {}
+    sharding = _Sharding(operands)
+    local: dict[str, Any] = {}
     for name, tensor in zip(operands._fields, operands, strict=True):
         if tensor is None:
             continue
@@ -42,9 +41,12 @@ def attend_sharded(attend: Callable[..., Any], operands: Operands, options: Opti
             local[name] = joined_keys(sharding.local(rows, (1, 2)), columns)
         elif name in _BY_KV_HEAD:
             local[name] = sharding.local_kv(tensor, _axes_of(name, operands))
+        elif isinstance(tensor, list):
+            local[name] = [sharding.local(one, _axes_of(name, operands)) for one in tensor]
         else:
             local[name] = sharding.local(tensor, _axes_of(name, operands))
-    out, *by_row = attend(operands._replace(**local), options)
+    b, h = sharding.first
+    out, *by_row = attend(*with_shifted_indices(operands._replace(**local), options, b=b, h=h))
     return sharding.whole(out, _TOKENS), *[sharding.whole(result, _ROWS) for result in by_row]
 
 
@@ -67,6 +69,7 @@ class _Sharding:
         self._mesh = q.device_mesh
         self._check_mesh(k)
         self._roles: list[int | None] = []
+        self.first = [0, 0]  # of this rank's sequences, and of its heads
         sizes, ranks = (q.shape[0], q.shape[2]), [1, 1]
         for dim, placements in enumerate(zip(q.placements, k.placements, strict=True)):
             size = self._mesh.size(dim)
@@ -75,8 +78,8 @@ class _Sharding:
             self._roles.append(even[0] if even else None)
             if even:
                 ranks[even[0]] *= size
-        # Ranks whose query heads share a KV head each need a copy of it.
-        self._kv_copies = ranks[HEADS] // math.gcd(ranks[HEADS], k.shape[2])
+                self.first[even[0]] += self._mesh.get_local_rank(dim) * (sizes[even[0]] // ranks[even[0]])
+        self._kv_copies = copies_needed(k.shape[2], ranks[HEADS])
 
     def local(self, tensor: Tensor, axes: Axes) -> Tensor:
         """This rank's part. Where ranks that do different work share it, their gradients add up."""

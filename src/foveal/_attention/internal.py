@@ -5,9 +5,12 @@ A call is `normalise`, then `forward` or `backward`. Results of packed queries k
 
 from .._runtime.checks import FLOATS, INTEGERS, check_tensor, checked_count
 from .cache.api import append, attend_appended
+from .captured import wanted_slots
 from .checks import Seqlens
 from .dropout import joined_keys, kept_entries, split_keys, with_fresh_dropout
-from .heads import repeated_heads
+from .heads import copies_needed, repeated_heads
+from .higher_order import captured_vjp as captured_backward
+from .mods.rewrite import with_alibi_in_score_mod, with_shifted_indices
 from .op import attend as forward
 from .op import attend_backward as backward
 from .op import attend_into as forward_into
@@ -26,8 +29,10 @@ __all__ = [
     "append",
     "attend_appended",
     "backward",
+    "captured_backward",
     "check_tensor",
     "checked_count",
+    "copies_needed",
     "forward",
     "forward_into",
     "joined_keys",
@@ -35,5 +40,8 @@ __all__ = [
     "normalise",
     "repeated_heads",
     "split_keys",
+    "wanted_slots",
+    "with_alibi_in_score_mod",
     "with_fresh_dropout",
+    "with_shifted_indices",
 ]

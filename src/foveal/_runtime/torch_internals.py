@@ -124,6 +124,16 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
+def constant_to_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `torch.compiler.assume_constant_result`, but without importing Dynamo, and for cached functions too."""
+
+    def call(*args: Any) -> Any:
+        return function(*args)
+
+    call.__dict__["_dynamo_marked_constant"] = True
+    return call
+
+
 def meta_subclass(cls: type) -> Any:
     """An instance of a subclass of `Tensor` that has no memory."""
     return Tensor._make_subclass(cls, torch.empty(0, device="meta"))

@@ -51,6 +51,16 @@ def described_shard(shard: Tensor, dim: int = 1) -> str:
 
 
 def described_offsets(offsets: Tensor) -> str:
-    values = offsets.tolist()
-    shown = values if len(values) <= 8 else f"{len(values)} offsets with checksum {zlib.crc32(str(values).encode()):x}"
-    return f"{shown} on {offsets.device.type}"
+    return f"{described_integers(offsets.tolist())} on {offsets.device.type}"
+
+
+def described_integers(values: list[int]) -> str:
+    return str(values) if len(values) <= 8 else f"{len(values)} integers with checksum {_checksum(str(values))}"
+
+
+def described_function(graph: str) -> str | None:
+    return f"a function with checksum {_checksum(graph)}" if graph else None
+
+
+def _checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode()):x}"

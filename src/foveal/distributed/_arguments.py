@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._attention import Packed, Padded, attention
 from .._attention.internal import INTEGERS, UNBOUNDED, Operands, Options, check_tensor, normalise, with_fresh_dropout
-from ._agreement import check_agreement, described_offsets, described_shard
+from ._agreement import check_agreement, described_function, described_integers, described_offsets, described_shard
 from ._ring import Ring
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -30,6 +30,8 @@ class RingKeywords(TypedDict, total=False):
     softcap: float | None
     alibi_slopes: Tensor | None
     sink_logits: Tensor | None
+    score_mod: Callable[..., Tensor] | None
+    mask_mod: Callable[..., Tensor] | None
     dropout_p: float
     deterministic: bool | None
     sm_margin: int | None
@@ -38,6 +40,7 @@ class RingKeywords(TypedDict, total=False):
 
 class UlyssesKeywords(RingKeywords, total=False):
     bias: Tensor | None
+    block_mask: Any
     descale: tuple[Tensor | None, Tensor | None, Tensor | None] | None
     sequences: Padded | None
 
@@ -114,8 +117,9 @@ def _checked_offsets(offsets: Any, device: torch.device) -> Tensor:
 SETTINGS_SCHEMA = (
     "str group, SymInt length, bool causal, float scale, float softcap, bool deterministic, str backend, "
     "bool check=False, SymInt left=-1, SymInt right=-1, SymInt sink_tokens=0, SymInt chunk=0, float dropout_p=0.0, "
-    "SymInt sm_margin=-1, Tensor? cu_seqlens=None, Tensor? mask=None, Tensor? alibi_slopes=None, "
-    "Tensor? sink_logits=None, Tensor? dropout_keys=None"
+    "SymInt sm_margin=-1, str score_mod='', str mask_mod='', SymInt[]? integers=None, Tensor? cu_seqlens=None, "
+    "Tensor? mask=None, Tensor? alibi_slopes=None, Tensor? sink_logits=None, Tensor? dropout_keys=None, "
+    "Tensor[]? captured=None"
 )
 
 
@@ -136,18 +140,22 @@ class Settings(NamedTuple):
     chunk: int
     dropout_p: float
     sm_margin: int
+    score_mod: str
+    mask_mod: str
+    integers: list[int] | None
     cu_seqlens: Tensor | None  # on the host or on the device
     mask: Tensor | None = None
     alibi_slopes: Tensor | None = None
     sink_logits: Tensor | None = None
     dropout_keys: Tensor | None = None  # of this rank's queries, and of all keys
+    captured: list[Tensor] | None = None
 
 
 def settings_of(ring: Ring, shards: Operands, options: Options, causal: bool) -> Settings:
     return Settings(
         ring.group.group_name, ring.length, bool(causal), options.scale, options.softcap, options.deterministic,
         options.backend, ring.check, options.left, options.right, options.sink_tokens, options.chunk, options.dropout_p,
-        options.sm_margin, shards.cu_seqlens_q,
+        options.sm_margin, options.score_mod, options.mask_mod, options.integers, shards.cu_seqlens_q,
     )  # fmt: skip
 
 
@@ -163,6 +171,9 @@ def options_of(settings: Settings) -> Options:
         deterministic=settings.deterministic,
         backend=settings.backend,
         sm_margin=settings.sm_margin,
+        score_mod=settings.score_mod,
+        mask_mod=settings.mask_mod,
+        integers=settings.integers,
     )
 
 
@@ -179,6 +190,8 @@ def check_ranks_agree(function: str, q: Tensor, k: Tensor, v: Tensor, settings: 
             **{name: getattr(settings, name) for name in ("causal", "sink_tokens", "scale", "dropout_p", "check")},
             **{name: getattr(settings, name) or None for name in ("chunk", "softcap")},
             "window": tuple(None if bound == UNBOUNDED else bound for bound in (settings.left, settings.right)),
+            **{name: described_function(getattr(settings, name)) for name in ("score_mod", "mask_mod")},
+            "the list of integers that the functions read": described_integers(settings.integers or []),
             "cu_seqlens": None if offsets is None else described_offsets(offsets),
             **{
                 name: None if getattr(settings, name) is None else "given"

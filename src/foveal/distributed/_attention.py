@@ -1,6 +1,7 @@
 """Ring attention: the public function, and the operators that let PyTorch's tracers see it."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal, overload
 
 import torch
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import Unpack
 
-from .._attention.internal import FLOATS, BackwardInputs, joined_keys, split_keys
+from .._attention.internal import FLOATS, BackwardInputs, Operands, joined_keys, split_keys, wanted_slots
 from .._runtime import Operator
 from . import _passes
 from ._arguments import (
@@ -19,12 +20,16 @@ from ._arguments import (
     check_ranks_agree,
     group_named,
     normalised,
+    options_of,
     settings_of,
     spelled_out,
 )
 from ._calls import Schedule
 from ._layout import Layout
 from ._ring import Ring
+
+_FIRST_TENSOR = Settings._fields.index("cu_seqlens")
+_BACKWARD_TENSORS = 7  # Q, K, V, the output, the LSE, and the gradients of those two
 
 
 @overload
@@ -57,7 +62,8 @@ def ring_attention(
 
     Every rank of the ring must make the call, and run its backward pass, with the same batch size, heads, dims,
     dtype and options. The options are those of `foveal.attention`, and describe the whole sequence. The LSE's tokens
-    lie along its last axis. Each rank gets its own queries' share of the gradient of `sink_logits`.
+    lie along its last axis. Each rank gets its own queries' share of the gradients of `sink_logits` and of the
+    tensors that `score_mod` captures.
 
     Args:
         cu_seqlens: The offsets of packed documents in the whole sequence. Shards are then `(tokens, heads, dim)`, or
@@ -65,7 +71,7 @@ def ring_attention(
         sm_margin: The multiprocessors that each step leaves free for the transfers. By default none are, and the
             kernels make do with those that NCCL has not taken.
     """
-    for name in "bias", "descale", "sequences":
+    for name in "bias", "block_mask", "descale", "sequences":
         if options.get(name) is not None:
             raise NotImplementedError(f"ring_attention does not take {name}, but ulysses_attention does")
     shards, whole, call_options = normalised("ring_attention", q, k, v, ring, cu_seqlens, options)
@@ -76,7 +82,11 @@ def ring_attention(
         rows, columns = split_keys(dropout_keys, whole.lse_shape)
         dropout_keys = joined_keys(ring.shard(rows, -1), columns)
     settings = settings_of(ring, shards, call_options, options.get("causal", False))._replace(
-        mask=whole.mask, alibi_slopes=whole.alibi_slopes, sink_logits=whole.sink_logits, dropout_keys=dropout_keys
+        mask=whole.mask,
+        alibi_slopes=whole.alibi_slopes,
+        sink_logits=whole.sink_logits,
+        dropout_keys=dropout_keys,
+        captured=whole.captured,
     )
     out, lse = _forward(*shards[:3], *settings)
     if q.ndim == 3:
@@ -100,35 +110,47 @@ def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> tuple[Tens
     return q.new_empty((batch, tokens, heads, v.shape[3])), lse
 
 
-def _run_backward(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *settings: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    return _passes.backward(q, k, v, BackwardInputs(dout, dlse, out, lse, None), *_scheduled(q, Settings(*settings)))
+def _run_captured_backward(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Any, slots: list[int], *settings: Any
+) -> list[Tensor]:
+    incoming = BackwardInputs(dout, dlse, out, lse, None)
+    return _passes.backward(q, k, v, incoming, slots, *_scheduled(q, Settings(*settings)))
 
 
-def _fake_backward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+def _fake_captured_backward(*args: Any) -> list[Tensor]:
+    slots, captured = args[_BACKWARD_TENSORS], args[-1]
+    return [tensor.new_empty(tensor.shape) for tensor in (*args[:3], *(captured[slot] for slot in slots))]
 
 
-_FIRST_TENSOR = Settings._fields.index("cu_seqlens")
+def _without_captured(function: Callable[..., list[Tensor]]) -> Callable[..., tuple[Tensor, ...]]:
+    return lambda *args: tuple(function(*args[:_BACKWARD_TENSORS], [], *args[_BACKWARD_TENSORS:]))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     settings = Settings(*inputs[3:])
+    captured = settings.captured or []
     ctx.numbers = settings[:_FIRST_TENSOR]
     ctx.sink_grad = settings.sink_logits is not None and settings.sink_logits.requires_grad
-    ctx.save_for_backward(*inputs[:3], *output, *settings[_FIRST_TENSOR:])
+    ctx.slots = wanted_slots(Operands(None, None, None, captured=captured), options_of(settings))
+    ctx.save_for_backward(*inputs[:3], *output, *settings[_FIRST_TENSOR:-1], *captured)
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
     q, k, v, out, lse, *tensors = ctx.saved_tensors
-    settings, dout = Settings(*ctx.numbers, *tensors), torch.zeros_like(out) if dout is None else dout
-    gradients = _backward(q, k, v, out, lse, dout, dlse, *settings)
-    if not ctx.sink_grad:
-        return gradients
-    dsink = _sink_gradient(settings.sink_logits, out, lse, dout, dlse)
-    return *gradients, *[dsink if name == "sink_logits" else None for name in Settings._fields]
+    singles = len(Settings._fields) - 1 - _FIRST_TENSOR
+    settings = Settings._make([*ctx.numbers, *tensors[:singles], tensors[singles:] or None])
+    dout = torch.zeros_like(out) if dout is None else dout
+    if ctx.slots:
+        gradients = _captured_backward(q, k, v, out, lse, dout, dlse, ctx.slots, *settings)
+    else:
+        gradients = _backward(q, k, v, out, lse, dout, dlse, *settings)
+    by_slot = dict(zip(ctx.slots, gradients[3:], strict=True))
+    of_settings = {
+        "sink_logits": _sink_gradient(settings.sink_logits, out, lse, dout, dlse) if ctx.sink_grad else None,
+        "captured": [by_slot.get(slot) for slot in range(len(settings.captured or ()))],
+    }
+    return *gradients[:3], *[of_settings.get(name) for name in Settings._fields]
 
 
 def _sink_gradient(logits: Any, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None) -> Tensor:
@@ -146,10 +168,17 @@ _forward = Operator(
     save=_save,
     backward=_differentiate,
 )
+_INCOMING = "Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, Tensor? dlse"
 _backward = Operator(
     "ring_attention_backward",
-    f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {SETTINGS_SCHEMA})"
-    " -> (Tensor, Tensor, Tensor)",
-    _run_backward,
-    _fake_backward,
+    f"({_INCOMING}, {SETTINGS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    _without_captured(_run_captured_backward),
+    _without_captured(_fake_captured_backward),
+)
+# The same pass, whose results go on with the gradients of some captured tensors.
+_captured_backward = Operator(
+    "ring_attention_captured_backward",
+    f"({_INCOMING}, int[] slots, {SETTINGS_SCHEMA}) -> Tensor[]",
+    _run_captured_backward,
+    _fake_captured_backward,
 )

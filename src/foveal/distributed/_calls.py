@@ -5,6 +5,7 @@ everything else is cut into rectangles, in which all is visible, and triangles, 
 Neither depends on where it lies, so their ends may be tensors that the host never reads.
 """
 
+import bisect
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,7 +13,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._attention.internal import UNBOUNDED, Operands, Options, Seqlens, joined_keys, split_keys
+from .._attention.internal import (
+    UNBOUNDED,
+    Operands,
+    Options,
+    Seqlens,
+    joined_keys,
+    split_keys,
+    with_alibi_in_score_mod,
+    with_shifted_indices,
+)
 from ._arguments import Settings, options_of
 from ._layout import Layout
 from ._steps import Block, Rules, Span, Step, in_shard, pieces_of, smaller, steps_of
@@ -52,12 +62,16 @@ class Schedule:
             self._options = self._options._replace(sm_margin=0)
         self._lse_shape = q.shape[0], q.shape[2], q.shape[1]
         self._lse_dtype = torch.promote_types(q.dtype, torch.float32)
+        self.captured: Any = settings.captured
+        if settings.score_mod and settings.alibi_slopes is not None:
+            self._move_alibi_into_score_mod(settings.alibi_slopes)
         given = settings.cu_seqlens
         self._offsets = None if given is None else given.to(q.device, non_blocking=True).long().clamp(0, layout.length)
         self._rules = rules = _rules_of(self._options, given, layout.length)
         is_local = rules.left != UNBOUNDED or rules.right > 0 or rules.chunk > 0
         by_position = (given, settings.mask, settings.alibi_slopes, settings.dropout_keys)
-        self._plain = not is_local and all(tensor is None for tensor in by_position)
+        self._has_functions = bool(settings.score_mod or settings.mask_mod)
+        self._plain = not (is_local or self._has_functions) and all(tensor is None for tensor in by_position)
         self.relayed = not is_local and (given is None or rules.offsets is None)
         self.steps = steps_of(layout, rank, rules, self.relayed)
 
@@ -71,6 +85,12 @@ class Schedule:
         for block in step.blocks:
             for region in self._regions_of(block):
                 yield self._call(region, step)
+
+    def _move_alibi_into_score_mod(self, slopes: Tensor) -> None:
+        """The function must see whole scores, so no part of ALiBi can wait for the LSE."""
+        operands = Operands(None, None, None, captured=self.captured)
+        operands, self._options = with_alibi_in_score_mod(operands, self._options, slopes.to(self._lse_dtype))
+        self.captured, self._settings = operands.captured, self._settings._replace(alibi_slopes=None)
 
     def _plain_call(self, step: Step) -> Call:
         """Where positions matter only by their order, one call serves both pieces."""
@@ -152,7 +172,7 @@ class Schedule:
     def _call(self, region: _Region, step: Step) -> Call:
         queries, keys, settings = region.queries, region.keys, self._settings
         rows, columns = in_shard(queries, self.layout, self.rank), in_shard(keys, self.layout, step.source)
-        operands = Operands(None, None, None, **region.seqlens._asdict())
+        operands = Operands(None, None, None, **region.seqlens._asdict(), captured=self.captured)
         if queries == keys:  # Each row is in one such region, so it meets its sink logit once.
             operands = operands._replace(sink_logits=settings.sink_logits)
         if (mask := settings.mask) is not None:
@@ -173,8 +193,30 @@ class Schedule:
             top_left=True,
             max_queries=0 if region.seqlens.cu_seqlens_q is None else queries.size,
         )
+        if self._has_functions:
+            operands, options = with_shifted_indices(operands, options, **self._index_offsets(region))
         columns = slice(columns.start - step.received.start, columns.stop - step.received.start)
         return Call(rows, columns, operands, options, shift)
+
+    def _index_offsets(self, region: _Region) -> dict[str, Any]:
+        """What turns the indices of a call's own sequences into those that one device would give the functions."""
+        queries, keys, (cu_seqlens_q, cu_seqlens_k) = region.queries.start, region.keys.start, region.seqlens[:2]
+        if self._offsets is None:
+            return {"q_idx": queries, "kv_idx": keys}
+        if cu_seqlens_q is None or cu_seqlens_k is None:
+            assert self._rules.offsets is not None
+            document = bisect.bisect_right(self._rules.offsets, queries) - 1
+            origin = self._rules.offsets[document]
+            return {"b": document, "q_idx": queries - origin, "kv_idx": keys - origin}
+        query_starts, key_starts = cu_seqlens_q[:-1] + queries, cu_seqlens_k[:-1] + keys
+        documents = self._documents_of(query_starts).clamp(0, len(self._offsets) - 2)
+        origins, own = self._offsets[documents], torch.arange(len(documents), device=self._device)
+        offsets = {"b": documents - own, "q_idx": query_starts - origins, "kv_idx": key_starts - origins}
+        return {name: offset.int() for name, offset in offsets.items()}
+
+    def _documents_of(self, positions: Tensor) -> Tensor:
+        assert self._offsets is not None
+        return torch.searchsorted(self._offsets, positions, right=True) - 1
 
     def _with_alibi(self, operands: Operands, region: _Region) -> tuple[Operands, Tensor | None]:
         """Also return the part of ALiBi that is the same along each row."""
@@ -195,8 +237,7 @@ class Schedule:
         slopes = self._settings.alibi_slopes.to(self._lse_dtype)
         if self._offsets is None or len(slopes) == 1:
             return slopes[:, :, None]
-        documents = torch.searchsorted(self._offsets, positions, right=True) - 1
-        return slopes.T[None, :, documents.clamp(0, len(slopes) - 1)].contiguous()
+        return slopes.T[None, :, self._documents_of(positions).clamp(0, len(slopes) - 1)].contiguous()
 
 
 def _rules_of(options: Options, cu_seqlens: Tensor | None, length: int) -> Rules:

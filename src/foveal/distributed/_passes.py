@@ -29,25 +29,35 @@ def forward(q: Tensor, k: Tensor, v: Tensor, schedule: Schedule, group: dist.Pro
 
 
 def backward(
-    q: Tensor, k: Tensor, v: Tensor, incoming: BackwardInputs, schedule: Schedule, group: dist.ProcessGroup
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Given the output and LSE over all the keys, each call's gradients are simply a term of the sum."""
+    q: Tensor, k: Tensor, v: Tensor, incoming: BackwardInputs, slots: list[int], schedule: Schedule,
+    group: dist.ProcessGroup,
+) -> list[Tensor]:  # fmt: skip
+    """Return dQ, dK and dV, and the gradients of the captured tensors in `slots`.
+
+    Given the output and LSE over all the keys, each call's gradients are simply a term of the sum.
+    """
     dout, dlse, out, lse, _ = incoming
     dq = q.new_zeros(q.shape, dtype=lse.dtype)
+    captured = [schedule.captured[slot] for slot in slots]
+    dcaptured = [tensor.new_zeros(tensor.shape, dtype=lse.dtype) for tensor in captured]
     sums = (_RelayedSums if schedule.relayed else _ReturnedSums)((k, v), lse.dtype, schedule, group)
     for step, held in _visits(k, v, schedule, group):
         for call in schedule.calls(step):
             rows = call.rows
             own_lse = lse[..., rows] if call.lse_shift is None else lse[..., rows] - call.lse_shift
             part = BackwardInputs(dout[:, rows], None if dlse is None else dlse[..., rows], out[:, rows], own_lse, None)
-            gradients = internal.backward(_operands(call, q, *held)._replace(sink_logits=None), call.options, part)
+            operands = _operands(call, q, *held)._replace(sink_logits=None)
+            gradients = internal.backward(operands, call.options, part)
+            terms = internal.captured_backward(operands, call.options, part, slots) if slots else []
+            for total, term in zip(dcaptured, terms, strict=True):
+                total.add_(term)
             dq[:, rows].add_(gradients.q)
             for total, term in zip(sums.of(step), (gradients.k, gradients.v), strict=True):
                 total[:, call.keys].add_(term)
         sums.send(step)
     dq = dq.to(q.dtype)
-    dk, dv = sums.own()
-    return dq, dk.to(k.dtype), dv.to(v.dtype)
+    totals = zip((dq, *sums.own(), *dcaptured), (q, k, v, *captured), strict=True)
+    return [total.to(tensor.dtype) for total, tensor in totals]
 
 
 def _operands(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Operands:

@@ -1,6 +1,5 @@
 """Ulysses attention: the ranks trade their tokens of all heads for all tokens of some heads, attend, and trade back."""
 
-import math
 from typing import Any, Literal, overload
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from .._attention import internal
-from .._attention.internal import Operands, joined_keys, repeated_heads, split_keys
+from .._attention.internal import Operands, copies_needed, joined_keys, repeated_heads, split_keys, with_shifted_indices
 from .._runtime import Operator
 from ._arguments import (
     SETTINGS_SCHEMA,
@@ -55,7 +54,8 @@ def ulysses_attention(
     """What `ring_attention` computes, from the same shards, by an all-to-all over the heads.
 
     The number of ranks must divide Q's heads. K and V may have any number that `foveal.attention` takes.
-    Beyond the options of `ring_attention`, it takes `bias`, fp8 with `descale`, and `sequences=foveal.Padded(...)`.
+    Beyond the options of `ring_attention`, it takes `bias`, `block_mask`, fp8 with `descale`, and
+    `sequences=foveal.Padded(...)`.
     """
     shards, whole, call_options = normalised("ulysses_attention", q, k, v, ring, cu_seqlens, options)
     ranks, heads = ring._layout.ranks, shards.q.shape[2]
@@ -64,12 +64,11 @@ def ulysses_attention(
             f"ulysses_attention gives each rank an equal share of q's heads, but {ranks} ranks do not divide "
             f"{heads} heads; ring_attention takes any number"
         )
-    # Ranks whose query heads share a KV head each need a copy of it.
-    copies = ranks // math.gcd(ranks, shards.k.shape[2])
+    copies = copies_needed(shards.k.shape[2], ranks)
     settings = settings_of(ring, shards, call_options, options.get("causal", False))
     own = _scatter(shards.q, repeated_heads(shards.k, 2, copies), repeated_heads(shards.v, 2, copies), *settings)
     operands = _for_own_heads(whole, ring._rank, ranks, copies)._replace(q=own[0], k=own[1], v=own[2])
-    out, lse = internal.forward(operands, call_options)
+    out, lse = internal.forward(*with_shifted_indices(operands, call_options, h=ring._rank * (heads // ranks)))
     out, lse, _ = _exchange(out, lse.mT[..., None] if return_lse else None, None, settings.group, ring.length, False)
     if not return_lse:
         return out if q.ndim == 4 else out[0]
@@ -97,6 +96,7 @@ def _for_own_heads(whole: Operands, rank: int, ranks: int, copies: int) -> Opera
         k_descale=own(whole.k_descale, 1, copies),
         v_descale=own(whole.v_descale, 1, copies),
         dropout_keys=dropout_keys,
+        block_mask=None if whole.block_mask is None else [own(tensor, 1) for tensor in whole.block_mask],
     )
 
 

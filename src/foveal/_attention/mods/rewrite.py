@@ -1,0 +1,100 @@
+"""Rewrite a call's functions, so that a part of the call can run on its own.
+
+A rewrite appends to what a function captures, so the function's own tensors keep their slots.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ..._runtime.torch_internals import constant_to_dynamo
+from ..problem import Operands, Options
+from .graph import FLOAT, INT, Builder, Graph, parse
+from .trace import Traced
+
+_FUNCTIONS = ("score_mod", "mask_mod", "block_mod")  # in the order of `captured` and `integers`
+
+
+def with_shifted_indices(operands: Operands, options: Options, **offsets: int | Tensor) -> tuple[Operands, Options]:
+    """Add an offset to any of `b`, `h`, `q_idx` and `kv_idx`: an integer, or an int32 tensor by the call's own `b`."""
+    tensors = {name: offset for name, offset in offsets.items() if isinstance(offset, Tensor)}
+    integers = {name: offset for name, offset in offsets.items() if not isinstance(offset, Tensor)}
+    functions = {
+        name: Traced(
+            _shifted(function.graph, tuple(tensors), tuple(integers)),
+            (*function.tensors, *tensors.values()),
+            (*function.integers, *integers.values()),
+        )
+        for name, function in _functions_of(operands, options).items()
+    }
+    return _with_functions(operands, options, functions)
+
+
+def with_alibi_in_score_mod(operands: Operands, options: Options, slopes: Tensor) -> tuple[Operands, Options]:
+    """Have `score_mod` begin with ALiBi, for as many queries as keys. `slopes` is `(sequences or 1, heads)`."""
+    functions = _functions_of(operands, options)
+    graph, tensors, integers = functions["score_mod"]
+    functions["score_mod"] = Traced(_after_alibi(graph), (*tensors, slopes), integers)
+    return _with_functions(operands, options, functions)
+
+
+def _functions_of(operands: Operands, options: Options) -> dict[str, Traced]:
+    functions, tensors, integers = {}, tuple(operands.captured or ()), tuple(options.integers or ())
+    for name in _FUNCTIONS:
+        if graph := getattr(options, name):
+            own_tensors, own_integers = _count_captured(graph)
+            functions[name] = Traced(graph, tensors[:own_tensors], integers[:own_integers])
+            tensors, integers = tensors[own_tensors:], integers[own_integers:]
+    return functions
+
+
+def _with_functions(operands: Operands, options: Options, functions: dict[str, Traced]) -> tuple[Operands, Options]:
+    graphs: Any = {name: function.graph for name, function in functions.items()}
+    tensors = [tensor for function in functions.values() for tensor in function.tensors]
+    integers = [integer for function in functions.values() for integer in function.integers]
+    return operands._replace(captured=tensors or None), options._replace(integers=integers or None, **graphs)
+
+
+@constant_to_dynamo
+def _count_captured(text: str) -> tuple[int, int]:
+    graph = parse(text)
+    return graph.tensors, graph.integers
+
+
+@constant_to_dynamo
+@functools.lru_cache(1024)
+def _shifted(text: str, by_tensor: tuple[str, ...], by_integer: tuple[str, ...]) -> str:
+    graph, builder = parse(text), Builder()
+
+    def shifted_input(name: str) -> int | None:
+        if name in by_tensor:
+            offset = builder.add("load", INT, (builder.add("b", INT),), graph.tensors + by_tensor.index(name))
+        elif name in by_integer:
+            offset = builder.add("integer", INT, (), graph.integers + by_integer.index(name))
+        else:
+            return None
+        return builder.add("add", INT, (builder.add(name, INT), offset))
+
+    result = _copy(graph, builder, shifted_input)
+    return builder.text(result, graph.tensors + len(by_tensor), graph.integers + len(by_integer))
+
+
+@functools.lru_cache(1024)
+def _after_alibi(text: str) -> str:
+    graph, builder = parse(text), Builder()
+    b, h, q_idx, kv_idx = (builder.add(name, INT) for name in ("b", "h", "q_idx", "kv_idx"))
+    distance = builder.add("cast", FLOAT, (builder.add("abs", INT, (builder.add("sub", INT, (q_idx, kv_idx)),)),))
+    penalty = builder.add("mul", FLOAT, (builder.add("load", FLOAT, (b, h), graph.tensors), distance))
+    score = builder.add("sub", FLOAT, (builder.add("score", FLOAT), penalty))
+    return builder.text(_copy(graph, builder, {"score": score}.get), graph.tensors + 1, graph.integers)
+
+
+def _copy(graph: Graph, builder: Builder, replacement: Callable[[str], int | None]) -> int:
+    """Add the graph's nodes, but for the inputs that have a replacement. Return the number of its result."""
+    numbers: list[int] = []
+    for op, kind, args, detail in graph.nodes:
+        number = replacement(op)
+        numbers.append(builder.add(op, kind, tuple(numbers[arg] for arg in args), detail) if number is None else number)
+    return numbers[graph.result]
