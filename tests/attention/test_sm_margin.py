@@ -57,6 +57,7 @@ def test_the_other_backends_take_it(target):
     inputs = target.qkv(1, 3, 5, 1, 16)
     found, expected = (with_gradients(target.attention, *inputs, sm_margin=margin) for margin in (16, None))
     assert all(map(same_bits, found, expected))
+    CPU.check(*inputs, sm_margin=16)
 
 
 @pytest.mark.parametrize(("sm_margin", "error"), [(-1, ValueError), (1.5, TypeError)])

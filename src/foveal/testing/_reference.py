@@ -39,6 +39,7 @@ def reference_attention(
     deterministic: bool | None = None,
     backend: str | None = None,
     batch_invariant: bool = False,
+    sm_margin: int | None = None,
     dropout_mask: Tensor | None = None,
     precision: torch.dtype = torch.float64,
     reorder: bool = False,
