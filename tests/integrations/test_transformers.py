@@ -130,7 +130,7 @@ def test_a_prompt_fed_in_pieces(static, side, no_square_mask):
 
 
 @pytest.mark.parametrize(("kind", "packed"), [("gemma2", False), ("modernbert", False), ("llama", True)])
-def test_compiles_whole(kind, packed):
+def test_compiles_whole(kind, packed, no_square_mask):
     torch.compiler.reset()
     model, mask = small(kind), padding("none" if packed else "both")
     inputs = {"position_ids": packed_positions([10, 14]), "use_cache": False} if packed else {"attention_mask": mask}

@@ -61,7 +61,7 @@ def by_hand(q, k, v, visible, sinks=None):
     return (scores.softmax(-1).nan_to_num()[..., : k.shape[2]] @ v).transpose(1, 2)
 
 
-def test_every_request_gets_the_mask_of_eager_attention():
+def test_every_request_gets_the_mask_of_eager_attention(no_square_mask):
     rng = random.Random(0)
     for _ in range(600):
         request = random_request(rng)
@@ -81,6 +81,24 @@ def test_a_mask_that_is_only_passed_along_is_never_built(mode, no_square_mask):
         mask = causal_mask().contiguous().clone().detach().to("cpu").to(DEVICE, torch.float16)
         assert (mask.shape, mask.dtype) == ((2, 1, 5, 5), torch.float16)
         attend(LAYER, *qkv(2, 5, 5), mask)
+
+
+def test_a_function_that_cannot_be_traced_gets_a_dense_mask():
+    tensors, visible = qkv(2, 5, 5), torch.rand(5, 5, device=DEVICE) < 0.6
+    request = {"batch_size": 2, "q_length": 5, "kv_length": 5, "device": DEVICE}
+    mask = make_mask(**request, mask_function=lambda b, h, q, k: visible.take(q * 5 + k))
+    torch.testing.assert_close(attend(LAYER, *tensors, mask)[0], by_hand(*tensors, visible))
+
+
+@pytest.mark.parametrize("rule", [masks.causal_mask_function, lambda b, h, q, k: (k <= q) | (k == 3 + b)])
+def test_offsets_pack_a_batch_that_has_padding_or_a_function(rule, no_square_mask):
+    real = torch.arange(6, device=DEVICE) >= torch.tensor([[0], [2]], device=DEVICE)
+    request = {"batch_size": 2, "q_length": 6, "kv_length": 6, "mask_function": rule, "attention_mask": real}
+    tensors, offsets = qkv(2, 6, 6), torch.tensor([0, 2, 6, 11, 12], device=DEVICE)
+    document = torch.tensor([[0, 0, 1, 1, 1, 1], [2, 2, 2, 2, 2, 3]], device=DEVICE)[:, None, None]
+    visible = (masks.eager_mask(**request, device=DEVICE) == 0) & (document == document.mT)
+    out, _ = attend(LAYER, *tensors, make_mask(**request, device=DEVICE), cu_seq_lens_q=offsets)
+    torch.testing.assert_close(out, by_hand(*tensors, visible))
 
 
 def test_what_a_model_writes_to_its_mask_counts():

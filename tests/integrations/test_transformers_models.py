@@ -1,6 +1,7 @@
 """Models whose own code looks at the name of the attention implementation."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from .models import (  # noqa: E402
     DECODER,
     DEVICE,
     ENCODER,
+    WINDOWED,
     assert_matches_eager,
     assert_same_results,
     outputs_and_gradients,
@@ -29,6 +31,21 @@ TOP_K |= {"index_topk": 8, "index_n_heads": 16, "pad_token_id": 0}
 
 def build(cls, config, implementation="foveal"):
     return cls._from_config(config, attn_implementation=implementation).to(DEVICE).eval()
+
+
+@pytest.mark.parametrize("compiled", [False, True] if os.environ.get("FOVEAL_TEST_FULL") == "1" else [False])
+def test_the_image_tokens_of_gemma_3_see_each_other(compiled, no_square_mask):
+    torch.compiler.reset()
+    text = WINDOWED | {"layer_types": ["sliding_attention", "full_attention"]}
+    vision = ENCODER | {"num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    model, real, kinds = build(transformers.Gemma3Model, config), padding("left"), torch.zeros_like(tokens())
+    kinds[0, 2:6] = kinds[:, 11:21] = 1
+    inputs = {"input_ids": tokens(), "attention_mask": real, "token_type_ids": kinds}
+    expected = outputs_and_gradients(with_eager_attention(model), inputs, real.bool())
+    if compiled:
+        model.compile(fullgraph=True, backend="eager")
+    assert_same_results(outputs_and_gradients(model, inputs, real.bool()), expected)
 
 
 def vision_tower(implementation):

@@ -4,13 +4,16 @@ A call is `normalise`, then `forward` or `backward`. Results of packed queries k
 """
 
 from .._runtime.checks import FLOATS, INTEGERS, check_tensor, checked_count
+from .backends.torch.functions import dense_mask
 from .cache.api import append, attend_appended
 from .captured import wanted_slots
 from .checks import Seqlens
 from .dropout import joined_keys, kept_entries, split_keys, with_fresh_dropout
 from .heads import copies_needed, repeated_heads
 from .higher_order import captured_vjp as captured_backward
+from .mods.api import Blocks
 from .mods.rewrite import with_alibi_in_score_mod, with_shifted_indices
+from .mods.trace import Traced, both_masks, trace
 from .op import attend as forward
 from .op import attend_backward as backward
 from .op import attend_into as forward_into
@@ -22,17 +25,21 @@ __all__ = [
     "INTEGERS",
     "UNBOUNDED",
     "BackwardInputs",
+    "Blocks",
     "Gradients",
     "Operands",
     "Options",
     "Seqlens",
+    "Traced",
     "append",
     "attend_appended",
     "backward",
+    "both_masks",
     "captured_backward",
     "check_tensor",
     "checked_count",
     "copies_needed",
+    "dense_mask",
     "forward",
     "forward_into",
     "joined_keys",
@@ -40,6 +47,7 @@ __all__ = [
     "normalise",
     "repeated_heads",
     "split_keys",
+    "trace",
     "wanted_slots",
     "with_alibi_in_score_mod",
     "with_fresh_dropout",

@@ -8,6 +8,8 @@ import json
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from ..._runtime.torch_internals import constant_to_dynamo
+
 BOOL, INT, LONG, FLOAT = "bool", "int32", "int64", "float32"
 KINDS = (BOOL, "uint8", "int8", "int16", INT, LONG, FLOAT)  # in the order of promotion
 
@@ -76,6 +78,7 @@ class Builder:
         return _text((tuple(self._numbers), result, tensors, integers))
 
 
+@constant_to_dynamo
 @functools.lru_cache(1024)
 def _text(graph: tuple[Any, ...]) -> str:
     return json.dumps(graph, separators=(",", ":"))
@@ -90,7 +93,10 @@ def parse(text: str) -> Graph:
 
 @functools.lru_cache(1024)
 def joint_mask(mask_mod: str, block_mod: str, has_blocks: bool) -> Graph:
-    """One graph for `mask_mod` and for a block mask, whose own function applies in its partial blocks alone."""
+    """One graph for `mask_mod` and for a block mask, whose own function applies in its partial blocks alone.
+
+    With no blocks, that function applies everywhere.
+    """
     builder, tensors, integers = Builder(), 0, 0
 
     def include(text: str) -> int:
@@ -110,5 +116,12 @@ def joint_mask(mask_mod: str, block_mod: str, has_blocks: bool) -> Graph:
     if has_blocks:
         rules.append(block_exceeds(EMPTY))
     if block_mod:
-        rules.append(builder.add("or", BOOL, (block_exceeds(PARTIAL), include(block_mod))))
+        rule = include(block_mod)
+        rules.append(builder.add("or", BOOL, (block_exceeds(PARTIAL), rule)) if has_blocks else rule)
     return builder.graph(functools.reduce(lambda a, b: builder.add("and", BOOL, (a, b)), rules), tensors, integers)
+
+
+@constant_to_dynamo
+def conjunction(one: str, other: str) -> str:
+    """The graph of two mask functions that must both hold."""
+    return _text(joint_mask(one, other, False))

@@ -233,8 +233,9 @@ _BINARY = {
 
 
 def _define(method: str, operation: Callable[..., Any]) -> None:
+    """The method looks its operation up, since Dynamo cannot follow one that it holds in a closure."""
     OPERATIONS[method] = operation
-    setattr(Value, method, lambda *args: operation(*args))
+    setattr(Value, method, lambda *args: OPERATIONS[method](*args))
 
 
 for _python, _name in (_UNARY | _COMPARISONS | _BINARY).items():

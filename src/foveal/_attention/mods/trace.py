@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..._runtime.trees import leaves
-from .graph import BOOL, FLOAT, INT
+from .graph import BOOL, FLOAT, INT, conjunction
 from .operations import OPERATIONS
 from .values import Recorder, Value, call, name_of, recorder_of, refuse
 
@@ -25,8 +25,15 @@ class Traced(NamedTuple):
 
 
 def trace(name: str, function: Callable[..., Any], device: torch.device) -> Traced:
-    """Record `score_mod` or a mask function, for one call on this device."""
-    return _record(name, function, Recorder(device=device))
+    """Record `score_mod` or a mask function, for one call on this device.
+
+    Dynamo can follow this for most functions, but not all: it lacks `~`, and misreads a comparison with a symbolic
+    integer. So only functions that are known to do neither are recorded in a compiled graph.
+    """
+    if not torch.compiler.is_dynamo_compiling():
+        return _record(name, function, Recorder(device=device))
+    with _PassValuesOn():
+        return _record(name, function, Recorder(device=device))
 
 
 def trace_once(name: str, function: Callable[..., Any]) -> Traced:
@@ -34,6 +41,10 @@ def trace_once(name: str, function: Callable[..., Any]) -> Traced:
     recorder = _LastingRecorder()
     with _WatchTensors(recorder):
         return _record(name, function, recorder)
+
+
+def both_masks(one: Traced, other: Traced) -> Traced:
+    return Traced(conjunction(one.graph, other.graph), one.tensors + other.tensors, one.integers + other.integers)
 
 
 def _record(name: str, function: Callable[..., Any], recorder: Recorder) -> Traced:
@@ -49,6 +60,16 @@ def _record(name: str, function: Callable[..., Any], recorder: Recorder) -> Trac
         raise TypeError(f"{name} must return a boolean, got {result.dtype}")
     tensors, integers = tuple(recorder.tensors), tuple(recorder.integers)
     return Traced(recorder.text(result.number, len(tensors), len(integers)), tensors, integers)
+
+
+class _PassValuesOn(TorchFunctionMode):
+    """Dynamo would not notice a traced value in a tuple of indices."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if recorder_of(*leaves((args, list(kwargs.values())))) is None:
+            return function(*args, **kwargs)
+        return call(name_of(function), *args, **kwargs)
 
 
 class _LastingRecorder(Recorder):

@@ -50,6 +50,8 @@ class Recorder(Builder):
         return Value(self, self.add(op, kind, tuple([arg.number for arg in args]), detail), kind)
 
     def constant(self, number: Any, kind: str) -> "Value":
+        if torch.compiler.is_dynamo_compiling():  # It may have made the number symbolic.
+            number = torch.fx.experimental.symbolic_shapes.guard_scalar(number)
         if kind not in (BOOL, FLOAT) and not _fits(int(number), kind):
             refuse(f"{number} as {kind}")
         value = float(number) if kind == FLOAT else int(bool(number) if kind == BOOL else number)

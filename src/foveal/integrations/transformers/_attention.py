@@ -7,8 +7,9 @@ from torch import Tensor
 
 from ..._attention import Packed, Padded, attention
 from ._documents import with_documents
+from ._functions import within_documents
 from ._indexers import chosen_keys, with_chosen_blocks
-from ._mask_spec import LazyMask, MaskSpec, spec_of
+from ._mask_spec import LazyMask, MaskSpec, documents_of, spec_of
 
 
 def attend(
@@ -81,6 +82,7 @@ def attend(
         chunk=spec.chunk,
         align="top_left" if spec.top_left else "bottom_right",
         mask=spec.mask,
+        mask_mod=spec.mask_mod(),
         scale=scaling,
         softcap=softcap,
         bias=bias,
@@ -109,12 +111,14 @@ def _sequence_layout(
     spec: MaskSpec, bias: Tensor | None, q: Tensor, k: Tensor, cu_seqlens_k: Tensor | None, max_seqlen_q: int | None
 ) -> tuple[MaskSpec, Packed | Padded | None]:
     batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
-    padded = spec.k_start is not None or spec.k_lengths is not None
+    has_padding = spec.k_start is not None or spec.k_lengths is not None
+    padded = Padded(k_start=spec.k_start, k_lengths=spec.k_lengths) if has_padding else None
     if spec.cu_seqlens is None:
-        return spec, Padded(k_start=spec.k_start, k_lengths=spec.k_lengths) if padded else None
-    # Packing flattens the batch, which a mask or a bias with several rows cannot follow.
-    if not padded and (batch == 1 or (spec.mask is None and bias is None)):
+        return spec, padded
+    # Packing flattens the batch, which a mask or a bias with several rows cannot follow. Nor can a function's indices.
+    if not has_padding and not spec.graph and (batch == 1 or (spec.mask is None and bias is None)):
         return spec, Packed(spec.cu_seqlens, cu_seqlens_k, max_seqlen_q=max_seqlen_q)
-    if queries != keys:
+    if queries != keys and (cu_seqlens_k is None or not spec.graph):
         raise ValueError(f"cu_seq_lens_q with a mask needs as many keys as queries, got {keys} and {queries}")
-    return MaskSpec(mask=spec.visible(batch, queries, keys, q.device)), None
+    of_keys = documents_of(spec.cu_seqlens if cu_seqlens_k is None else cu_seqlens_k, batch, keys)
+    return within_documents(spec, documents_of(spec.cu_seqlens, batch, queries), of_keys), padded

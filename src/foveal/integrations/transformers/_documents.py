@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
+from ._functions import within_documents
 from ._mask_spec import LazyMask, MaskSpec, spec_of
 
 _NOT_IN_A_TRACE = (
@@ -54,10 +55,10 @@ def _cu_seqlens(starts: Tensor, packable: bool | Tensor) -> Tensor | None:
 
 
 def _in_a_trace(spec: MaskSpec, starts: Tensor, packable: bool | Tensor, keys: int) -> MaskSpec:
-    """Offsets would need a device sync, and a queries x keys mask would slow down every batch that is not packed."""
+    """Offsets would need a device sync, and a mask function would slow down every batch that is not packed."""
     starts = starts & packable
-    if spec.mask is None or spec.mask.shape[2] == 1:
+    if not spec.graph and (spec.mask is None or spec.mask.shape[2] == 1):
         torch._assert_async(~starts.any(), _NOT_IN_A_TRACE)
         return spec
-    document = torch.nn.functional.pad(starts, (1, keys - starts.shape[1] - 1)).cumsum(1)
-    return spec._replace(mask=spec.mask & (document[:, None, : starts.shape[1] + 1, None] == document[:, None, None]))
+    documents = torch.nn.functional.pad(starts, (1, keys - starts.shape[1] - 1)).cumsum(1, dtype=torch.int32)
+    return within_documents(spec, documents, documents)

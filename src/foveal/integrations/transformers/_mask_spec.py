@@ -1,10 +1,13 @@
 """A mask described by a few numbers, and the tensor subclass that carries this description through a model."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+
+from ..._attention.internal import Traced, dense_mask
 
 aten = torch.ops.aten
 
@@ -21,6 +24,15 @@ class MaskSpec(NamedTuple):
     cu_seqlens: Tensor | None = None  # offsets into the flattened batch
     mask: Tensor | None = None
     packable: bool | Tensor = False  # whether `position_ids` that restart would mean packed documents
+    graph: str = ""  # This and the next two are the fields of a traced `mask_mod`.
+    captured: tuple[Tensor, ...] = ()
+    integers: tuple[int, ...] = ()
+
+    def mask_mod(self) -> Any:
+        return Traced(self.graph, self.captured, self.integers) if self.graph else None
+
+    def with_mask_mod(self, function: Traced) -> "MaskSpec":
+        return self._replace(graph=function.graph, captured=function.tensors, integers=function.integers)
 
     def visible(self, batch: int, queries: int, keys: int, device: torch.device) -> Tensor:
         """Build the boolean mask, which broadcasts to `(batch, 1, queries, keys)`."""
@@ -36,9 +48,17 @@ class MaskSpec(NamedTuple):
         if self.chunk is not None:
             visible = visible & ((key - start) // self.chunk == (diagonal - start) // self.chunk)
         if self.cu_seqlens is not None:
-            sequence = torch.searchsorted(self.cu_seqlens, torch.arange(batch * keys, device=device), right=True)
+            sequence = documents_of(self.cu_seqlens, batch, keys)
             visible = visible & (sequence.view(batch, 1, keys, 1) == sequence.view(batch, 1, 1, keys))
+        if (function := self.mask_mod()) is not None:
+            visible = visible & dense_mask(function, batch, queries, keys, device)
         return visible if self.mask is None else visible & self.mask
+
+
+def documents_of(cu_seqlens: Tensor, batch: int, length: int) -> Tensor:
+    """Number each token's document, from offsets into the flattened batch."""
+    tokens = torch.arange(batch * length, device=cu_seqlens.device)
+    return torch.searchsorted(cu_seqlens, tokens, right=True, out_int32=True).view(batch, length)
 
 
 class LazyMask(Tensor):
@@ -57,7 +77,7 @@ class LazyMask(Tensor):
 
     def __init__(self, shape: tuple[int, ...], zero: Tensor, *spec: Any) -> None:
         # Each field is an attribute of its own, because torch.compile flattens a subclass by attribute.
-        vars(self).update(zip(MaskSpec._fields, spec, strict=True), zero=zero)
+        vars(self).update(_attributes(MaskSpec(*spec)), zero=zero)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyMask({tuple(self.shape)}, {spec_of(self)})"
@@ -86,15 +106,26 @@ class LazyMask(Tensor):
         return op(*args, **kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], dict[str, Any]]:
-        fields = spec_of(self)._asdict()
+        fields = _attributes(spec_of(self))
         tensors = [name for name, value in fields.items() if isinstance(value, Tensor)]
         return ["zero", *tensors], {name: value for name, value in fields.items() if name not in tensors}
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Any], others: dict[str, Any], shape: Any, _: Any) -> "LazyMask":
         fields = others | tensors
-        return LazyMask(shape, fields.pop("zero"), *MaskSpec(**fields))
+        return LazyMask(shape, fields["zero"], *_from_attributes(fields.__getitem__))
 
 
 def spec_of(mask: LazyMask) -> MaskSpec:
-    return MaskSpec(*[getattr(mask, name) for name in MaskSpec._fields])
+    return _from_attributes(lambda name: getattr(mask, name))
+
+
+def _attributes(spec: MaskSpec) -> dict[str, Any]:
+    """Each captured tensor gets a name of its own, and `captured` counts them."""
+    named = {f"captured_{index}": tensor for index, tensor in enumerate(spec.captured)}
+    return spec._asdict() | named | {"captured": len(named)}
+
+
+def _from_attributes(get: Callable[[str], Any]) -> MaskSpec:
+    captured = tuple([get(f"captured_{index}") for index in range(get("captured"))])
+    return MaskSpec(*[captured if name == "captured" else get(name) for name in MaskSpec._fields])

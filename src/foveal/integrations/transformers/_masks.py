@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from ._functions import traced_mask
 from ._mask_spec import LazyMask, MaskSpec
 from ._rules import Rule, rule_of
 
@@ -31,7 +32,14 @@ def make_mask(
     valid = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if valid is not None:
         valid = valid[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
-    if rule is None or not _is_expressible(rule, shape, past_length, kv_offset):
+    function = None
+    if rule is not None and not _is_expressible(rule, shape, past_length, kv_offset):
+        rule = None
+    if rule is None and q_length > 1:  # One query's mask is only a row.
+        function = traced_mask(mask_function, (q_offset, kv_offset), valid, torch.device(device), hints)
+    if function is not None:
+        spec = MaskSpec().with_mask_mod(function)
+    elif rule is None:
         visible = masking_utils.sdpa_mask(
             batch_size=batch_size,
             q_length=q_length,
@@ -55,7 +63,7 @@ def make_mask(
 
 
 def _is_expressible(rule: Rule, shape: tuple[int, ...], past_length: int | Tensor, kv_offset: int) -> bool:
-    """Whether foveal's own options can express the rule, so that no queries x keys mask is needed."""
+    """Whether foveal's own options can express the rule, so that no mask function is needed."""
     *_, queries, keys = shape
     if rule.sequence_ids is not None:  # counting the sequences needs a device sync, which a trace cannot hold
         return rule.chunk is None and queries == keys and not is_tracing(rule.sequence_ids)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ...mods.functions import Function
-from ...mods.graph import FLOAT, FULL, PARTIAL, Node
+from ...mods.graph import FLOAT, FULL, PARTIAL, Node, parse
+from ...mods.trace import Traced
 
 _ARITHMETIC = "add sub mul div pow neg abs minimum maximum lt le eq ne where"
 _OF_FLOATS = "exp exp2 log log2 sqrt tanh sigmoid sin cos erf floor"
@@ -49,6 +50,14 @@ def evaluate(function: Function, results: Iterable[int], inputs: dict[str, Tenso
             value = _OPERATIONS[node.op](*args)
         values[index] = value
     return values
+
+
+def dense_mask(traced: Traced, batch: int, queries: int, keys: int, device: torch.device) -> Tensor:
+    """A mask function's values for the first head. They broadcast to `(batch, 1, queries, keys)`."""
+    b, h, q_idx, kv_idx = (torch.arange(size, dtype=torch.int32, device=device) for size in (batch, 1, queries, keys))
+    inputs = {"b": b.view(-1, 1, 1, 1), "h": h, "q_idx": q_idx[:, None], "kv_idx": kv_idx}
+    graph = parse(traced.graph)
+    return evaluate(Function(graph, list(traced.tensors), list(traced.integers)), [graph.result], inputs)[graph.result]
 
 
 def clamped_indices(tensor: Tensor, indices: list[Tensor]) -> tuple[Tensor, ...]:
