@@ -4,6 +4,7 @@ import torch
 from foveal import Packed, Padded
 from foveal.compat.flash_attn import cute
 from foveal.compat.flash_attn.cute import interface
+from foveal.compat.flash_attn.cute.block_sparsity import BlockSparseTensorsTorch
 from foveal.testing import offsets_of, paged_cache, reference_attention
 
 from .helpers import assert_same_function, leaves
@@ -96,6 +97,47 @@ def test_the_separate_passes(packed):
     torch.testing.assert_close(found, torch.autograd.grad(expected, [*qkv, inputs[3]], (dout, dlse)))
 
 
+def listed(chosen):
+    """Counts and indices, with entries past the count that must not be read."""
+    return chosen.sum(-1).int(), chosen.byte().argsort(dim=-1, descending=True).int()
+
+
+def by_token(chosen, queries, keys):
+    return chosen.repeat_interleave(16, -2).repeat_interleave(32, -1)[..., :queries, :keys]
+
+
+def test_block_sparsity():
+    qkv = leaves((2, 40, 4, 8), (2, 100, 2, 8), (2, 100, 2, 8))
+    partial = torch.rand(1, 4, 3, 4) < 0.4
+    full = (torch.rand(2, 4, 3, 4) < 0.4) & ~partial
+    blocks = BlockSparseTensorsTorch(*listed(partial), *listed(full), block_size=(16, 32))
+    expected = reference_attention(*qkv, causal=True, mask=by_token(partial | full, 40, 100), return_lse=True)
+    out, lse = interface._flash_attn_fwd(*qkv, causal=True, block_sparse_tensors=blocks)
+    transposed = BlockSparseTensorsTorch(*listed(partial.mT), *listed(full.mT), block_size=(16, 32))
+    dout = torch.randn_like(out)
+    found = interface._flash_attn_bwd(*qkv, out, dout, lse, causal=True, block_sparse_tensors=transposed)
+    torch.testing.assert_close(found, torch.autograd.grad(expected[0], qkv, dout, retain_graph=True))
+    options = {"block_sparse_tensors": blocks, "block_sparse_tensors_bwd": transposed}
+    assert_same_function(cute.flash_attn_func(*qkv, causal=True, **options)[:1], expected[:1], qkv)
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+def test_block_sparsity_of_packed_sequences(heads):
+    queries, keys = [20, 0, 40], [70, 5, 33]
+    qkv = leaves((60, 2, 8), (108, 2, 8), (108, 2, 8))
+    chosen = [torch.rand(heads, -(-m // 16), -(-n // 32)) < 0.6 for m, n in zip(queries, keys, strict=True)]
+    counts, indices = (torch.cat([x.flatten(1) for x in side], 1) for side in zip(*map(listed, chosen), strict=True))
+    blocks = BlockSparseTensorsTorch(
+        counts, indices, None, None, offsets_of([2, 0, 3]), offsets_of([6, 0, 6]), block_size=(16, 32)
+    )
+    masks = [by_token(*one) for one in zip(chosen, queries, keys, strict=True)]
+    mask = torch.stack([torch.block_diag(*of_head) for of_head in zip(*masks, strict=True)])
+    found, _ = cute.flash_attn_varlen_func(
+        *qkv, None, offsets_of(queries), offsets_of(keys), block_sparse_tensors=blocks
+    )
+    assert_same_function(found, reference_attention(*(t[None] for t in qkv), mask=mask)[0], qkv)
+
+
 def test_combine():
     q, k, v = qkv = dense()
     parts = [cute.flash_attn_func(q, k[:, keys], v[:, keys]) for keys in (slice(0, 2), slice(2, 6))]
@@ -112,10 +154,17 @@ def test_it_compiles_as_one_graph():
 
 
 @pytest.mark.parametrize("function", [cute.flash_attn_func, cute.flash_attn_varlen_func, interface._flash_attn_fwd])
-@pytest.mark.parametrize("name", ["score_mod", "mask_mod", "block_sparse_tensors", "gather_kv_indices"])
+@pytest.mark.parametrize("name", ["score_mod", "mask_mod", "gather_kv_indices"])
 def test_what_foveal_cannot_run_is_refused(function, name):
     with pytest.raises(NotImplementedError, match=rf"{name}.*foveal\.attention"):
         function(*dense(), **{name: object()})
+
+
+ONE_BLOCK = listed(torch.ones(1, 1, 1, 1, dtype=torch.bool))
+
+
+def blocks_of(*full, block_size=(16, 16)):
+    return BlockSparseTensorsTorch(*ONE_BLOCK, *full, block_size=block_size)
 
 
 @pytest.mark.parametrize(
@@ -126,6 +175,11 @@ def test_what_foveal_cannot_run_is_refused(function, name):
         (TypeError, "^scales must", {"scales": (None, None, None)}),
         (ValueError, "^learnable_sink must", {"learnable_sink": torch.ones(3)}),
         (ValueError, "^lse must have shape", {"lse": torch.ones(4)}),
+        (TypeError, "^block_sparse_tensors must", {"block_sparse_tensors": ONE_BLOCK}),
+        (ValueError, "needs a block_size", {"block_sparse_tensors": BlockSparseTensorsTorch(*ONE_BLOCK)}),
+        (ValueError, "^full_block_idx must", {"block_sparse_tensors": blocks_of(ONE_BLOCK[0], ONE_BLOCK[0])}),
+        (ValueError, "must all start with", {"block_sparse_tensors": blocks_of(*listed(REAL[None, None]))}),
+        (ValueError, "block_size must divide by 16", {"block_sparse_tensors": blocks_of(block_size=(8, 8))}),
         (ValueError, "^qv must have shape", {"qv": LENGTHS}),
     ],
 )

@@ -25,7 +25,7 @@ assert torch.ops.xformers.sddmm_sputnik and torch.ops.flash_attn._flash_attn_for
 assert importlib.import_module("hopper.test_util").attention_ref is importlib.import_module("test_util").attention_ref
 
 for statement in (
-    "import flash_attn.cute.block_sparsity",
+    "import flash_attn.cute.compute_block_sparsity",
     "from flash_mla import flash_mla_sparse_fwd",
     "from flash_attn.ops.triton.layer_norm import rms_norm_fn",
     "from xformers.ops import RMSNorm",

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ...._attention.internal import FLOATS, check_tensor
-from ..._arguments import translating_errors
+from ..._arguments import check_tensors, translating_errors
 from ..._flash import SPLIT_WINDOW, backward_pass, options_of, seqlens_of, stored
+from ._blocks import block_options
 from ._translate import NAMES, BlockScales, TensorwiseScales, forward, refuse_extensions
 
 
@@ -56,15 +57,13 @@ def _flash_attn_fwd(
     config: Any = None,
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE. The original's latest release adds three workspaces, but PyTorch unpacks a pair."""
-    refuse_extensions(
-        score_mod=score_mod, mask_mod=mask_mod, block_sparse_tensors=block_sparse_tensors,
-        gather_kv_indices=gather_kv_indices,
-    )  # fmt: skip
+    refuse_extensions(score_mod=score_mod, mask_mod=mask_mod, gather_kv_indices=gather_kv_indices)
     if lse is not None:
         _check_lse(lse, q, qv)
     seqlens = seqlens_of(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, None, page_table)
     options = options_of(softmax_scale, causal, (window_size_left, window_size_right), softcap)
-    out, found = forward((q, k, v), qv, seqlens, options | {"sink_logits": learnable_sink}, scales, max_seqlen_q, out)
+    options |= {"sink_logits": learnable_sink}
+    out, found = forward((q, k, v), qv, seqlens, options, scales, block_sparse_tensors, max_seqlen_q, out)
     return out, found if lse is None else lse.copy_(found)
 
 
@@ -116,12 +115,12 @@ def _flash_attn_bwd(
     config: Any = None,
 ) -> tuple[Tensor, ...]:
     """dQ, dK and dV and, with `learnable_sink`, its gradient."""
-    refuse_extensions(
-        score_mod=score_mod, score_mod_bwd=score_mod_bwd, mask_mod=mask_mod, block_sparse_tensors=block_sparse_tensors
-    )
+    refuse_extensions(score_mod=score_mod, score_mod_bwd=score_mod_bwd, mask_mod=mask_mod)
     seqlens = seqlens_of(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
     options = options_of(softmax_scale, causal, (window_size_left, window_size_right), softcap)
     options |= {"sink_logits": learnable_sink, "deterministic": bool(deterministic) or None}
+    check_tensors(q, k, v)
+    options |= block_options(block_sparse_tensors, q, v, seqlens, transposed=True)
     found, dsink = backward_pass((q, k, v), seqlens, options, (dout, out, lse, dlse), (dq, dk, dv), max_seqlen_q)
     return *stored(found, (dq, dk, dv)), *([] if dsink is None else [dsink])
 

@@ -8,8 +8,10 @@ from ...._attention.internal import Seqlens
 from ..._arguments import FP8, check_tensors
 from ..._flash import NAMES as FLASH_NAMES
 from ..._flash import attend
+from ._blocks import block_options
 
 NAMES = FLASH_NAMES | {"sink_logits": "learnable_sink"} | {f"descale of {name}": f"scales.{name}" for name in "qkv"}
+NAMES |= {"block_mask": "block_sparse_tensors", "BLOCK_SIZE": "block_size"}
 
 
 class TensorwiseScales(NamedTuple):
@@ -37,7 +39,7 @@ def refuse_extensions(**arguments: Any) -> None:
             continue
         if name.endswith(("_mod", "_mod_bwd")):
             raise NotImplementedError(
-                f"foveal cannot run {name}, a function in CuTe's DSL: pass a `bias` or a `mask` to foveal.attention"
+                f"foveal cannot run {name}, a function in CuTe's DSL: pass a plain Python one to foveal.attention"
             )
         raise NotImplementedError(f"foveal does not take {name}: pass the visible keys as a `mask` to foveal.attention")
 
@@ -48,6 +50,7 @@ def forward(
     seqlens: Seqlens | None,
     options: dict[str, Any],
     scales: TensorwiseScales | BlockScales | None,
+    blocks: Any,
     max_seqlen_q: int | Tensor | None = None,
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -56,7 +59,7 @@ def forward(
     if q is None and k is None and qv is not None:  # a latent cache with no rotary part
         q, k, qv = qv, v, None
     check_tensors(q, k, v)
-    options = options | {"descale": _descale(scales, v)}
+    options = options | {"descale": _descale(scales, v)} | block_options(blocks, q, v, seqlens)
     out, lse = attend(q, k, v, seqlens, options, max_seqlen_q=max_seqlen_q, qv=qv, out=out)
     return out, lse.mT.contiguous() if heads_last else lse
 

@@ -60,11 +60,12 @@ def flash_attn_func(
 ) -> tuple[Tensor, Tensor]:
     """Attention over `(batch, length, heads, dim)`: the output and the LSE."""
     refuse_extensions(
-        score_mod=score_mod, score_mod_bwd=score_mod_bwd, mask_mod=mask_mod, gather_kv_indices=gather_kv_indices,
-        block_sparse_tensors=block_sparse_tensors, block_sparse_tensors_bwd=block_sparse_tensors_bwd,
-    )  # fmt: skip
+        score_mod=score_mod, score_mod_bwd=score_mod_bwd, mask_mod=mask_mod, gather_kv_indices=gather_kv_indices
+    )
+    if block_sparse_tensors is None and block_sparse_tensors_bwd is not None:  # foveal transposes the first for itself.
+        raise ValueError("block_sparse_tensors_bwd needs block_sparse_tensors")
     options = _options(softmax_scale, causal, window_size, softcap, learnable_sink, deterministic)
-    return forward(*_as_latent(q, k, v, qv), None, options, scales)
+    return forward(*_as_latent(q, k, v, qv), None, options, scales, block_sparse_tensors)
 
 
 @translating_errors(NAMES)
@@ -107,12 +108,11 @@ def flash_attn_varlen_func(
 ) -> tuple[Tensor, Tensor]:
     """Attention over packed `(tokens, heads, dim)` tensors. A side with no offsets is a padded batch, or pages."""
     refuse_extensions(
-        score_mod=score_mod, score_mod_bwd=score_mod_bwd, mask_mod=mask_mod, gather_kv_indices=gather_kv_indices,
-        block_sparse_tensors=block_sparse_tensors,
-    )  # fmt: skip
+        score_mod=score_mod, score_mod_bwd=score_mod_bwd, mask_mod=mask_mod, gather_kv_indices=gather_kv_indices
+    )
     seqlens = seqlens_of(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, None, page_table)
     options = _options(softmax_scale, causal, window_size, softcap, learnable_sink, deterministic)
-    return forward(*_as_latent(q, k, v, qv), seqlens, options, scales, max_seqlen_q)
+    return forward(*_as_latent(q, k, v, qv), seqlens, options, scales, block_sparse_tensors, max_seqlen_q)
 
 
 @translating_errors({"outs": "out_partial", "lses": "lse_partial"})
