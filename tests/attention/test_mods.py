@@ -109,6 +109,8 @@ def test_functions_combine_with_every_other_option(target):
 @both
 @pytest.mark.parametrize("layout", ["packed", "left padded"])
 def test_indices_count_from_each_sequence(target, layout):
+    if target.interpreted and layout != "packed" and not FULL:
+        pytest.skip("it is slow")
     q, k, v = target.qkv(2, 80, 80, 1, 16)
     sequences = foveal.Padded(k_start=target.integers(19, 0))
     if layout == "packed":
@@ -193,6 +195,17 @@ def test_max_scores(target):
 @slow_too
 def test_decoding(target):
     mods.check_decoding(target, 576, 16)
+
+
+def test_the_memory_of_a_million_tokens_is_linear():
+    pytest.importorskip("triton")
+    from tests.compile.attention import plans_of
+    from tests.compile.cards import CARDS, meta
+
+    for length in 2**20, 2**22:
+        q = meta(1, length, 4, 128)
+        for _, plan in plans_of("hopper", CARDS[90], q, q, q, mask_mod=mods.masks("meta", length)["3d"]):
+            assert sum(math.prod(one.shape) * one.dtype.itemsize for one in plan.allocations.values()) < 6 * q.nbytes
 
 
 def test_python_values_are_never_stale_and_new_ones_keep_the_graph():

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import foveal
+from foveal._attention.internal import Blocks
 from foveal._runtime import call_cache
 
 pytest.importorskip("triton")
@@ -82,6 +83,15 @@ def serving(size):
     foveal.attention(q, *pages, causal=True, sequences=layout, descale=descale, out=torch.empty_like(q))
 
 
+def functions(size):
+    batch, length, reach = size(2, 9), size(2100, 3000), size(1, 3000)
+    table, rows = empty(HEADS, 2 * length).requires_grad_(), -(-length // 128)
+    blocks = Blocks((integers(batch, 1, rows), integers(batch, 1, rows, size(2, 9))), (128, 128), (length,) * 2, None)
+    inputs = qkv((batch, length), (batch, length))
+    score_mod, mask_mod = lambda s, b, h, i, j: s + table[h, i - j + length], lambda b, h, i, j: i - j < reach
+    trained(*inputs, score_mod=score_mod, mask_mod=mask_mod, block_mask=blocks)
+
+
 def merged(size):
     tokens = size(100, 5000)
     foveal.merge([empty(tokens, HEADS, DIM)] * 2, [empty(HEADS, tokens, dtype=torch.float32)] * 2)
@@ -134,5 +144,6 @@ if __name__ == "__main__":
         for call in (dense, packed, paged, growing_cache, appending, merged):
             check_size_classes(card, call)
     check_size_classes(CARDS[90], serving)
+    check_size_classes(CARDS[90], functions)
     for backend in ("hopper", "triton"):
         check_kernels_of_training(CARDS[90], backend)

@@ -127,5 +127,5 @@ def _attributes(spec: MaskSpec) -> dict[str, Any]:
 
 
 def _from_attributes(get: Callable[[str], Any]) -> MaskSpec:
-    captured = tuple([get(f"captured_{index}") for index in range(get("captured"))])
+    captured: Any = tuple([get(f"captured_{index}") for index in range(get("captured"))])
     return MaskSpec(*[captured if name == "captured" else get(name) for name in MaskSpec._fields])

@@ -121,6 +121,8 @@ def _forward_shape(cfg: Config, operands: Operands, options: Options, staged_bia
     if staged_bias:
         fits = cfg.max_padded_dim <= 128 and operands.bias.dtype.itemsize == 2 and not options.dropout_p
         return 2, 128 if fits else 64
+    if options.block_shape is not None:  # A tile that straddles two blocks does the work of both.
+        return 2, 128 if options.block_shape[1] % 128 == 0 and cfg.max_padded_dim <= 128 else 64
     seen = 0 if options.dropout_p or (cfg.two_level and operands.q.dtype != FP8) else _keys_seen(operands, options)
     if cfg.max_padded_dim <= 64 and seen >= LONG_ROWS:
         return 3, 128
