@@ -18,6 +18,7 @@ from .targets import CPU, FULL, INTERPRETER, on
 
 both = on(CPU, INTERPRETER)
 slow_too = on(CPU, INTERPRETER) if FULL else on(CPU)
+ORIENTED = [(name, kv_outer) for name in mods.masks("cpu", 8) for kv_outer in (False, True)]
 
 
 @slow_too
@@ -57,8 +58,7 @@ def test_masks(target, name):
 
 
 @on(INTERPRETER)
-@pytest.mark.parametrize("kv_outer", [False, True])
-@pytest.mark.parametrize("name", mods.masks("cpu", 8))
+@pytest.mark.parametrize(("name", "kv_outer"), ORIENTED if FULL else ORIENTED[::4] + ORIENTED[3::4])
 def test_lists_hold_the_visible_tiles_and_mask_only_the_partial(target, name, kv_outer):
     length, mask_mod = 256, mods.masks("cpu", 256)[name]
     indices = torch.meshgrid(*(torch.arange(n, dtype=torch.int32) for n in (1, 1, length, length)), indexing="ij")
