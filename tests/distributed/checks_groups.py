@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.flop_counter import FlopCounterMode
 
 from foveal.distributed import Ring, ring_attention, ulysses_attention
 from foveal.distributed._transfer import staging_device
@@ -64,4 +65,18 @@ def compiled():
             check(compiled, 25, group, causal=True, dropout_p=0.2, **options, **functions(wrapped=True))
 
 
-CHECKS = on_a_mesh, gloo_is_known_by_any_name, ranks_that_disagree_get_an_error, compiled
+def each_rank_counts_its_share_of_the_flops():
+    x, table = torch.randn(1, 4, 4, 8, requires_grad=True), torch.randn(16, requires_grad=True)
+    for function, score_mod in (*((f, None) for f in FUNCTIONS), (ring_attention, lambda s, b, h, i, j: s + table[j])):
+        with FlopCounterMode(display=False) as counter:
+            function(x, x, x, Ring(16), score_mod=score_mod).sum().backward()
+        assert counter.get_total_flops() == 7 * 2 * x.numel() * 16
+
+
+CHECKS = (
+    each_rank_counts_its_share_of_the_flops,
+    on_a_mesh,
+    gloo_is_known_by_any_name,
+    ranks_that_disagree_get_an_error,
+    compiled,
+)

@@ -92,6 +92,15 @@ def functions(size):
     trained(*inputs, score_mod=score_mod, mask_mod=mask_mod, block_mask=blocks)
 
 
+def penalised(size):
+    """Forward mode's kernel runs too, in the second backward pass."""
+    tokens = size(1000, 20_000)
+    inputs, layout = qkv((tokens,), (tokens,)), foveal.Packed(integers(size(3, 30)))
+    out = foveal.attention(*(tensor.requires_grad_() for tensor in inputs), causal=True, sequences=layout)
+    (dq,) = torch.autograd.grad(out, inputs[0], torch.empty_like(out), create_graph=True)
+    torch.autograd.grad(dq, inputs, torch.empty_like(dq))
+
+
 def merged(size):
     tokens = size(100, 5000)
     foveal.merge([empty(tokens, HEADS, DIM)] * 2, [empty(HEADS, tokens, dtype=torch.float32)] * 2)
@@ -145,5 +154,6 @@ if __name__ == "__main__":
             check_size_classes(card, call)
     check_size_classes(CARDS[90], serving)
     check_size_classes(CARDS[90], functions)
+    check_size_classes(CARDS[90], penalised)
     for backend in ("hopper", "triton"):
         check_kernels_of_training(CARDS[90], backend)

@@ -160,6 +160,16 @@ def _sink_gradient(logits: Any, out: Tensor, lse: Tensor, dout: Tensor, dlse: Te
     return terms.masked_fill(lse == -math.inf, 0).sum((0, 2)).to(logits.dtype)
 
 
+def _flops(with_dim: int, with_v_dim: int, first_setting: int) -> Callable[..., int]:
+    """For a pass with so many matrix products over each dim, between this rank's queries and all the keys."""
+
+    def flops(*args: Any) -> int:
+        q, v, keys = args[0], args[2], Settings(*args[first_setting:]).length
+        return 2 * math.prod(q.shape[:3]) * keys * (with_dim * q.shape[3] + with_v_dim * v.shape[3])
+
+    return flops
+
+
 _forward = Operator(
     "ring_attention",
     f"(Tensor q, Tensor k, Tensor v, {SETTINGS_SCHEMA}) -> (Tensor, Tensor)",
@@ -167,6 +177,7 @@ _forward = Operator(
     _fake_forward,
     save=_save,
     backward=_differentiate,
+    flops=_flops(1, 1, first_setting=3),
 )
 _INCOMING = "Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, Tensor? dlse"
 _backward = Operator(
@@ -174,6 +185,7 @@ _backward = Operator(
     f"({_INCOMING}, {SETTINGS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
     _without_captured(_run_captured_backward),
     _without_captured(_fake_captured_backward),
+    flops=_flops(3, 2, first_setting=7),
 )
 # The same pass, whose results go on with the gradients of some captured tensors.
 _captured_backward = Operator(
@@ -181,4 +193,5 @@ _captured_backward = Operator(
     f"({_INCOMING}, int[] slots, {SETTINGS_SCHEMA}) -> Tensor[]",
     _run_captured_backward,
     _fake_captured_backward,
+    flops=_flops(3, 2, first_setting=8),
 )
