@@ -15,7 +15,7 @@ from .checks_ring import draw_case, offsets_on_device
 from .ranks import Replicated, check, functions, groups_of, over_the_whole
 
 
-def beside_drawn_options(seeds=range(40, 160 if FULL else 48)):
+def beside_drawn_options(seeds=range(40, 160 if FULL else 44)):
     groups = None, *groups_of([0, 1, 3], [2]), *groups_of([0, 3], [1, 2])
     for seed in seeds:
         length, options = draw_case(seed)

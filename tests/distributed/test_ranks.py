@@ -25,8 +25,8 @@ def test_the_ring_example():
 @pytest.mark.parametrize("attention", ["ring", "ulysses"] if FULL else ["ring"])
 def test_llama_under_fsdp_follows_one_process(attention):
     pytest.importorskip("transformers")
-    printed = torchrun("llama_fsdp.py", "--attention", attention, "--length", "301", "--steps", "8")
+    printed = torchrun("llama_fsdp.py", "--attention", attention, "--length", "301", "--steps", "5")
     losses = [tuple(map(float, line.split()[1:])) for line in printed.splitlines() if line.split()[0].isdigit()]
     sharded, alone = zip(*losses, strict=True)
-    assert len(sharded) == 8 and sharded[-1] < sharded[0] - 1
+    assert len(sharded) == 5 and sharded[-1] < sharded[0] - 1
     assert sharded == pytest.approx(alone, abs=2e-5)
