@@ -14,7 +14,8 @@ from .support import is_latent
 BARRIER_BYTES = 1024  # for the mbarriers, the work pipeline and the arguments of the warp-specialised partitions
 SHORT_ROWS = 256  # keys
 LONG_ROWS = 1024  # keys seen, from which a third warpgroup pays at dim 64, and so does accumulating dQ
-SHORT_FUNCTION = 12  # operations for each score, beyond which a tile of 128 keys spills
+SHORT_SCORE_MOD = 12  # operations for each score, beyond which a tile of 128 keys spills
+SHORT_MASK_MOD = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,8 +122,9 @@ def _forward_shape(cfg: Config, operands: Operands, options: Options, staged_bia
     if staged_bias:
         fits = cfg.max_padded_dim <= 128 and operands.bias.dtype.itemsize == 2 and not options.dropout_p
         return 2, 128 if fits else 64
-    if options.block_shape is not None:  # A tile that straddles two blocks does the work of both.
-        return 2, 128 if options.block_shape[1] % 128 == 0 and cfg.max_padded_dim <= 128 else 64
+    if options.has_mask_function:  # A third warpgroup would spill, and its tile would straddle two blocks of a mask.
+        fits_blocks = options.block_shape is None or options.block_shape[1] % 128 == 0
+        return 2, 128 if fits_blocks and cfg.max_padded_dim <= 128 else 64
     seen = 0 if options.dropout_p or (cfg.two_level and operands.q.dtype != FP8) else _keys_seen(operands, options)
     if cfg.max_padded_dim <= 64 and seen >= LONG_ROWS:
         return 3, 128
@@ -214,7 +216,12 @@ def _loads_per_score(operands: Operands, staged_bias: bool = False) -> bool:
 
 
 def _has_long_function(options: Options) -> bool:
-    return bool(options.score_mod) and parse(options.score_mod).operations_per_score() > SHORT_FUNCTION
+    limits = (
+        (options.score_mod, SHORT_SCORE_MOD),
+        (options.mask_mod, SHORT_MASK_MOD),
+        (options.block_mod, SHORT_MASK_MOD),
+    )
+    return any(graph and parse(graph).operations_per_score() > limit for graph, limit in limits)
 
 
 def _has_lists(operands: Operands, options: Options) -> bool:
