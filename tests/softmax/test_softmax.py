@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import foveal
+from foveal._runtime import device_of
 from foveal._softmax import softmax_backward, softmax_hiding
 
 from .reference import assert_softmax_accurate, output_and_gradient, reference, visibility
@@ -36,6 +37,16 @@ def test_more_pieces_than_are_combined_at_once(device, monkeypatch):
         monkeypatch.setattr("foveal._softmax.backends.triton.kernels.PARTIALS_PER_STEP.value", 2)
     length = LONG if device.type == "cpu" else 1_100_000
     assert_softmax_accurate(3 * torch.randn(1, length, device=device) + torch.linspace(0, 4, length, device=device))
+
+
+@pytest.mark.parametrize("device", ["triton"], indirect=True)
+@pytest.mark.parametrize("length", [LONG, LONG + 1])
+def test_many_long_rows(device, length):
+    rows = 2 * device_of(device).multiprocessors + 1
+    x = 3 * torch.randn(rows, length, device=device) + torch.linspace(0, 9, length, device=device)
+    mask = random_mask(rows, length, device=device)
+    mask[0], mask[1, :9000], mask[2, 100:] = False, False, False
+    assert_softmax_accurate(x.half(), mask, causal=True)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 40), (7, 40), (40, 7), (40, 1)])

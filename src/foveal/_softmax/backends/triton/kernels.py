@@ -1,7 +1,8 @@
 """Softmax and its gradient. A program holds a tile of rows in registers, so each byte is moved once.
 
-A row too long for that is split. A first kernel then stores each split's maximum and sum, and the main kernel
-combines its row's partial results in place of reducing its own tile.
+A row too long for that is read twice. If the rows in progress fit in the L2 cache, one program loops over each.
+Otherwise a row is split: a first kernel stores each split's maximum and sum, and the main kernel combines its row's
+partial results in place of reducing its own tile.
 """
 
 from typing import Any, NamedTuple
@@ -173,6 +174,32 @@ def softmax(
         row_max, row_sum = _combine_partials(partial_max, partial_sum, scale_log2, rows)
         p = _exp_scores(scores, row_max, scale_log2)
     _write(y, rows, work, p * tl.where(row_sum == 0.0, 0.0, 1.0 / row_sum))
+
+
+@triton.jit
+def _tile_of_row(first: WorkTile, block: tl.tensor, rows: Rows, TILE: tl.constexpr) -> WorkTile:
+    column = first.column + block * TILE.columns
+    return WorkTile(first.row, column, column < rows.length, first.limit)
+
+
+@triton.jit
+def online_softmax(
+    y: Matrix, x: Matrix, mask: Matrix,
+    rows: Rows, MASKED_VALUE: tl.constexpr, pre_scale: float, scale_log2: float, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """As `softmax`, with one program for each row. The second pass runs backwards, to find the most still in L2."""
+    first, blocks = _get_work_tile(rows, TILE), tl.cdiv(rows.length, TILE.columns)
+    row_max, row_sum = tl.full((1, 1), -float("inf"), tl.float32), tl.zeros((1, 1), tl.float32)
+    for block in range(blocks):
+        scores = _scores(x, mask, MASKED_VALUE, pre_scale, rows, _tile_of_row(first, block, rows, TILE), TILE)
+        new_max = tl.maximum(row_max, _max_rows(scores))
+        block_sum = _sum_rows(_exp_scores(scores, new_max, scale_log2))
+        row_max, row_sum = new_max, row_sum * _exp_scores(row_max, new_max, scale_log2) + block_sum
+    row_scale = tl.where(row_sum == 0.0, 0.0, 1.0 / row_sum)
+    for block in range(blocks):
+        work = _tile_of_row(first, blocks - 1 - block, rows, TILE)
+        scores = _scores(x, mask, MASKED_VALUE, pre_scale, rows, work, TILE)
+        _write(y, rows, work, _exp_scores(scores, row_max, scale_log2) * row_scale)
 
 
 @triton.jit

@@ -1,18 +1,20 @@
 """Lay a softmax out for the kernels: the order of its rows, the size of its tiles and the launches."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from ...._runtime import Buffer, Divisible, Int64, Plan, Stride, cdiv, next_power_of_2
+from ...._runtime import Buffer, Device, Divisible, Int64, Plan, Stride, cdiv, next_power_of_2
 from . import kernels
 from .kernels import Matrix, Rows
 
 NARROWEST_TILE = 16
 LONGEST_WHOLE_ROW = 16384
 SPLIT_LENGTH = 4096
+LOOP_COLUMNS, LOOP_WARPS = 8192, 16
 CACHED_MASK = 1 << 20  # bytes of mask that stay in the L2 cache while a head's scores stream through it
 
 
@@ -87,25 +89,32 @@ def _partials(plan: Plan, rows: Rows) -> Buffer | None:
     return plan.empty((rows.count, rows.splits), torch.float32) if rows.splits else None
 
 
+def _loops_over_rows(x: Buffer, device: Device) -> bool:
+    """Whether the rows are too long for registers, many enough to fill the GPU, and short enough for its L2 cache."""
+    length, resident = x.shape[-1], 2 * device.multiprocessors
+    fits = resident * length * x.dtype.itemsize <= device.l2_cache
+    return length > LONGEST_WHOLE_ROW and math.prod(x.shape[:-1]) >= resident and fits
+
+
 def forward(
     plan: Plan, x: Buffer, mask: Buffer | None, masked_value: int, pre_scale: float, post_scale: float, causal: bool
 ) -> Buffer:
     y = plan.empty(x.shape, x.dtype)
     tile = tile_for(x.shape[-1], x.dtype, is_backward=False)
+    if loops := _loops_over_rows(x, plan.device):
+        tile = replace(tile, columns=LOOP_COLUMNS, warps=LOOP_WARPS)
     rows, output, *inputs = laid_out([y, x], mask, causal, tile)
-    shared = (
-        *inputs,
-        _partials(plan, rows),
-        _partials(plan, rows),
-        rows,
-        masked_value,
-        pre_scale,
-        post_scale * math.log2(math.e),
-    )
+    scalars = masked_value, pre_scale, post_scale * math.log2(math.e)
     # Fused into the subtraction of row_max, the scaling of a huge score would leave a huge rounding error behind.
+    launch = partial(_launch, plan, enable_fp_fusion=False)
+    if loops:
+        rows = rows._replace(splits=None)
+        launch(kernels.online_softmax, rows, tile, output, *inputs, rows, *scalars)
+        return y
+    shared = (*inputs, _partials(plan, rows), _partials(plan, rows), rows, *scalars)
     if rows.splits:
-        _launch(plan, kernels.softmax_partials, rows, tile, *shared, enable_fp_fusion=False)
-    _launch(plan, kernels.softmax, rows, tile, output, *shared, enable_fp_fusion=False)
+        launch(kernels.softmax_partials, rows, tile, *shared)
+    launch(kernels.softmax, rows, tile, output, *shared)
     return y
 
 
