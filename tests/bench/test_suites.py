@@ -13,10 +13,7 @@ from foveal._bench.suites import derivatives, first_call, flex, million, packed,
 
 CPU = torch.device("cpu")
 SMALL = Shape(2, 128, 4, 32)
-UNRECORDED = (
-    "batch-invariant", "derivatives", "fp8-cache", "host", "million", "mixed", "mla", "models", "mods", "overlap",
-    "paged-decoding", "paged-prefill",
-)  # fmt: skip
+UNRECORDED = "derivatives", "million", "models", "mods", "overlap"
 
 
 @pytest.mark.parametrize("name", suites.names())
