@@ -60,6 +60,7 @@ def plans():
             (gathered_attention, 64, BF16),
             (tiled_attention, 64 if capability == 90 else 128, BF16),  # at 128, dK and dV spill a few registers
         ]
+        yield f"CSR to COO, sm_{capability}", plan_for(card, families.to_coo, CSR.offsets, CSR.columns)
         for make, dim, dtype in problems:
             for plan in make(card, dim, dtype):
                 yield f"{make.__name__}, sm_{capability}, dim {dim}, {dtype}", plan

@@ -168,3 +168,11 @@ def coo(rows, columns):
 def test_errors_say_where(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+@pytest.mark.parametrize("height", [1, 2, 4, 5, 17, 1000])
+def test_coo_of_uneven_and_empty_rows(kernel_device, height):
+    mask = torch.rand(height, 150) < torch.rand(height, 1) ** 40
+    mask[height // 2] = True
+    pattern = Pattern.from_mask(mask.to(kernel_device))
+    assert torch.equal(torch.stack(pattern.to_coo(), 1).cpu(), mask.nonzero())

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import Operator, buffers_of, call_eagerly, is_differentiated, planned, select, sum_of_given
+from .._runtime import Operator, backend_for, buffers_of, call_eagerly, is_differentiated, planned, select, sum_of_given
 from .._runtime.batching import fold, unfold
 from .._runtime.trees import map_leaves
 from ._backends import BACKENDS, TORCH
@@ -271,4 +271,20 @@ attention_backward = _operator(
     _empty_gradients,
     vmap=_folding(6),
     flops=lambda q, k, v, *others: _attention_flops(q, others[4], 3 * q.shape[3] + 2 * v.shape[3]),
+)
+
+
+def _empty_coo(offsets: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    return columns.new_empty(columns.shape), columns.new_empty(columns.shape)
+
+
+def _plan_to_coo(offsets: Tensor, columns: Tensor) -> Any:
+    """This needs no schedule, so all patterns share its plans."""
+    call = SparseCall((offsets, columns), columns.shape[0], ())
+    backend = TORCH if call.is_empty else backend_for(BACKENDS, call)
+    return backend.run("to_coo", _empty_coo, offsets, columns)
+
+
+to_coo = Operator(
+    "sparse_to_coo", "(Tensor offsets, Tensor columns) -> (Tensor, Tensor)", planned(_plan_to_coo), _empty_coo
 )

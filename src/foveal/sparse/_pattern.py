@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import ComparedByIdentity
-from . import _builders, _csr
+from . import _builders, _csr, _op
 from ._csr import CsrIndices
 from ._indices import check_mask, checked_count, checked_pair, segment_ids
 
@@ -169,7 +169,7 @@ class Pattern(ComparedByIdentity):
 
     def to_coo(self) -> tuple[Tensor, Tensor]:
         """New int32 tensors `(rows, columns)`. This runs on the pattern's device and does not wait for it."""
-        return self._csr.rows().int(), self._csr.columns.clone()
+        return _op.to_coo(self._csr.offsets, self._csr.columns)
 
     def to_torch(self, values: Tensor | None = None, *, layout: torch.layout = torch.sparse_csr) -> Tensor:
         """A sparse CSR or COO tensor that holds `values`, `(nnz,)` or `(batch, nnz)`; by default, ones."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._csr import CsrIndices
+from .._indices import segment_ids
 
 GATHERED_ELEMENTS = 1 << 20  # in each temporary
 
@@ -37,6 +38,10 @@ def softmax_backward(out: Tensor, grad: Tensor, csr: CsrIndices) -> Tensor:
     rows, wide = csr.cached(_rows), _widened(out)
     delta = _zeros(out, len(out), csr.height).index_add_(1, rows, wide * grad)
     return (wide * (grad - _take(delta, rows))).to(out.dtype).contiguous()
+
+
+def to_coo(offsets: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    return segment_ids(offsets, len(columns)).int(), columns.clone()
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, csr: CsrIndices, scale: float, strategy: str) -> tuple[Tensor, Tensor]:

@@ -33,6 +33,10 @@ def softmax_backward(plan: Plan, out: Buffer, grad: Buffer, csr: CsrIndices) -> 
     return plans.softmax_backward(plan, out, grad, buffers_of(plan, csr.cached(schedules.row_segments)), csr.height)
 
 
+def to_coo(plan: Plan, offsets: Buffer, columns: Buffer) -> tuple[Buffer, Buffer]:
+    return plans.to_coo(plan, offsets, columns)
+
+
 def attention(plan: Plan, q: Buffer, k: Buffer, v: Buffer, csr: CsrIndices, scale: float, strategy: str) -> Any:
     if tile := _attention_tile(q, v, csr, strategy, False):
         return plans.tiled_forward(plan, q, k, v, *_tiles_and_masks(plan, csr, tile), scale, tile)

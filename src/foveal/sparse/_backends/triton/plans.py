@@ -9,7 +9,7 @@ import torch
 from ...._runtime import Buffer, Divisible, Int64, Plan, cdiv, next_power_of_2
 from ...._runtime.pdl import supports_pdl
 from . import tuning
-from .kernels import gathered_attention, sddmm, tiled_attention
+from .kernels import coo, gathered_attention, sddmm, tiled_attention
 from .kernels import segments as segment_kernels
 from .kernels import softmax as softmaxes
 from .kernels import spmm as spmms
@@ -21,6 +21,7 @@ from .schedules import RowSegments, TileEntries, Tiles, TileStats
 from .tuning import RowConfig, SddmmConfig, Tile
 
 MAX_SLICE = 128
+COO_BLOCK = 128  # entries
 LOG2E = math.log2(math.e)
 
 
@@ -166,6 +167,13 @@ def softmax_backward(plan: Plan, y: Buffer, grad: Buffer, segments: RowSegments,
         _sum_partials(plan, deltas, segments, batch, 1, 1)
     _launch_rows(plan, kernel, batch, segments, cfg, _values(out), *inputs, deltas)
     return out
+
+
+def to_coo(plan: Plan, offsets: Buffer, columns: Buffer) -> tuple[Buffer, Buffer]:
+    height, nnz = offsets.shape[0] - 1, columns.shape[0]
+    results = plan.empty((nnz,), torch.int32), plan.empty((nnz,), torch.int32)
+    plan.launch(coo.csr_to_coo, (cdiv(nnz, COO_BLOCK),), *results, offsets, columns, height, nnz, COO_BLOCK)
+    return results
 
 
 class _Attention:
