@@ -6,10 +6,23 @@ import torch
 
 import foveal
 from foveal._bench.contention import plan_hold
-from foveal._runtime import plan_for
+from foveal._runtime import plan_for, triton_version
 
+from . import sass
 from .attention import every_feature, integers, plans_of
 from .cards import CARDS, dump, meta
+
+# The most loads and stores of local memory in a main loop, under each of these Tritons. Any other kernel may have none.
+BUDGETED_TRITONS = (3, 6), (3, 9)
+SPILLS = {
+    "dim 64, forward": (0, 12),
+    "dim 64, backward": (15, 23),
+    "dim 128, backward": (0, 3),
+    "dim 256, backward": (0, 5),
+    "every feature, backward": (165, 114),
+    "a block mask and a score function, forward": (14, 35),
+    "a block mask and a score function, backward": (13, 51),
+}
 
 
 def checked_plans(label, q, k, v, **options):
@@ -17,13 +30,18 @@ def checked_plans(label, q, k, v, **options):
         yield f"{label}, {direction}", plan
         for binary in plan.compile():
             if binary.name.startswith("hopper"):
-                _check_machine_code(dump(binary, "-sass"))
+                _check_machine_code(dump(binary, "-sass"), SPILLS.get(f"{label}, {direction}", (0, 0)))
 
 
-def _check_machine_code(code):
+def _check_machine_code(code, budgets):
     barriers = [int(place, 16) for place in re.findall(r"SYNCS\.EXCH\S* \w+, \[\w+\+(0x\w+)\]", code)]
     assert max(barriers) - min(barriers) < 1024, "a barrier lies among the tiles"
     assert code.count("WARPGROUP.DEPBAR") < code.count("GMMA.") / 2, "ptxas waits for each product in turn"
+    instructions = sass.parse(code)
+    assert not sass.overwritten_operands(instructions), "ptxas overwrites the operand of a wgmma in flight"
+    if triton_version() in BUDGETED_TRITONS:
+        spills = max(map(sass.spills_in, sass.main_loops(instructions)))
+        assert spills <= budgets[BUDGETED_TRITONS.index(triton_version())], f"a main loop has {spills} spills"
 
 
 def plans():
