@@ -33,7 +33,8 @@ def _derivatives(function, inputs, tangents, incoming):
 def _cancelled_terms(function, inputs, tangents, incoming):
     """Kernels form `dout . out` from the rounded output. Its error acts as a gradient of the LSE would, of any sign.
 
-    `dout . out'` does so in a second derivative. In the output's tangent, `lse' * out` cancels.
+    `dout . out'` does so in a second derivative. In the output's tangent, `lse' * out` cancels. In dV's, `lse'`
+    cancels against the scores' tangents, but in fp32.
     """
     leaves = tuple(tensor.detach().requires_grad_() for tensor in inputs)
     (out, lse), (out_tangent, lse_tangent) = torch.func.jvp(function, leaves, tuple(t.double() for t in tangents))
@@ -47,6 +48,9 @@ def _cancelled_terms(function, inputs, tangents, incoming):
         return [one.abs().maximum(other.abs()) for one, other in zip(*draws, strict=True)]
 
     second = [a + b for a, b in zip(through(lse_tangent, out), through(lse, out_tangent), strict=True)]
+    weighted = (lse_tangent.detach().nan_to_num().mT[..., None] * incoming[0]).abs()
+    fineness = rounding_floor(torch.float32) / rounding_floor(incoming[0].dtype)
+    second[2] += fineness * torch.autograd.grad(out, leaves[2], weighted, retain_graph=True, materialize_grads=True)[0]
     return None, torch.ones_like(lse), lse_tangent.mT[..., None] * out, None, *through(lse, out), *second
 
 

@@ -97,7 +97,7 @@ def test_packed_sequences_with_a_margin(target):
 @pytest.mark.parametrize("cache", ["gathered", "latent"])
 def test_serving_with_any_margin(target, cache):
     for mix, sm_margin in ("decoding", 8), ("mixed", 16), ("many", 0), ("one long", 1000):
-        inputs = serving.step(target, serving.MIXES[mix], **serving.CACHES[cache])
+        inputs = serving.step(target, serving.MIXES[mix], **serving.CACHES[cache] | {"heads": 8})
         serving.check(target, *inputs, causal=True, sm_margin=sm_margin)
 
 

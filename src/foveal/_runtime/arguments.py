@@ -93,6 +93,10 @@ class Buffer:
         shape, strides = (tuple(sizes[axis] for axis in axes) for sizes in (self.shape, self.raw_strides))
         return replace(self, shape=shape, raw_strides=strides)
 
+    def channels(self, start: int, stop: int) -> "Buffer":
+        """Return `self[..., start:stop]`, where the last axis is dense."""
+        return replace(self, shape=(*self.shape[:-1], stop - start), offset=self.offset + start)
+
     def __getitem__(self, index: int) -> "Buffer":
         offset = self.offset + index * self.raw_strides[0] if index else self.offset
         return replace(self, shape=self.shape[1:], raw_strides=self.raw_strides[1:], offset=offset)

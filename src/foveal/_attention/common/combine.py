@@ -21,7 +21,6 @@ from .work_queue import row_group_from_queue
 from .work_table import FEW_SPLITS, GROUP_ROWS, ROW_GROUPS
 
 REGISTERS_PER_SM = 65536
-THREADS = 128
 
 
 class Combine(NamedTuple):
@@ -173,11 +172,20 @@ def combine_splits(
         pdl_wait_and_launch()
 
 
-def _occupancy_and_unroll(cfg: Config) -> tuple[int, int]:
+class Launch(NamedTuple):
+    blocks_per_sm: int
+    warps: int
+    unroll: int
+
+
+def _launch_of(cfg: Config) -> Launch:
     """Latency bounds the combine. Tall tiles need many thread blocks to hide it, and short ones many loads in each."""
+    if cfg.v_dim_chunks == (512,):
+        # Two warps span a row, so a thread holds all the lanes. Triton's sum across warps is full of bank conflicts.
+        return Launch(4, 2, 1)
     if cfg.tile_outer >= 128 and cfg.v_dim <= 128:
-        return 8, 2
-    return 4, 4 if cfg.v_dim <= 256 else 2
+        return Launch(8, 4, 2)
+    return Launch(4, 4, 4 if cfg.v_dim <= 256 else 1)
 
 
 def plan_combine(
@@ -186,10 +194,11 @@ def plan_combine(
     """Give a Schedule with its number of `splits`, or a WorkTable."""
     cfg, pdl = replace(common_config(cfg), tile_inner=0, page_size=0, fused_exp=False), supports_pdl(plan.device)
     if isinstance(schedule, WorkTable):
-        blocks_per_sm, unroll = _occupancy_and_unroll(cfg)
+        cfg = replace(cfg, v_dim_chunks=(512,)) if cfg.v_dim == 512 else cfg
+        blocks_per_sm, warps, unroll = _launch_of(cfg)
         plan.launch(
             combine_splits, (blocks_per_sm * plan.device.multiprocessors,), combine, params, schedule, unroll, cfg, pdl,
-            maxnreg=REGISTERS_PER_SM // (blocks_per_sm * THREADS), launch_pdl=pdl,
+            num_warps=warps, maxnreg=min(REGISTERS_PER_SM // (blocks_per_sm * warps * 32), 255), launch_pdl=pdl,
         )  # fmt: skip
     else:
         assert splits is not None

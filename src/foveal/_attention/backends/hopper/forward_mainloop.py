@@ -25,7 +25,7 @@ from .work_tile import ForwardTile, block_of, first_row, queries_and_heads
 class ForwardPipelines(NamedTuple):
     q: Pipeline
     k: Pipeline
-    v: Pipeline  # empty for a latent cache
+    v: Pipeline
     bias: gl.tuple  # a Pipeline with `staged_bias`, and otherwise empty
 
 

@@ -1,7 +1,11 @@
 """The forward kernel for a latent cache (MLA), where V is the first 512 of K's 576 channels.
 
-One stage serves both products. The accumulator of a tile's 64 rows fills the registers of two warpgroups, so each takes
-256 of its columns. The first also computes the scores and the softmax, and passes P on through shared memory.
+The accumulator of a tile's 64 rows fills the registers of two warpgroups, so each takes 256 of its columns. The right
+half's warpgroup also computes the scores and the softmax, and passes P on through shared memory. The left half's holds
+back its P V until the next block's softmax, when the tensor cores would otherwise idle.
+
+A block is loaded once for both products. The V pipeline holds its first 256 channels, and the K pipeline the rest, so
+that each part is refilled as soon as its own warpgroup is done with it.
 """
 
 from triton.experimental import gluon
@@ -25,14 +29,15 @@ from ..gluon.pipeline import (
     swizzled_tiles,
 )
 from ..gluon.scheduler import make_work_pipeline, next_work, wait_for_inputs
-from . import mma
+from . import mma, pingpong
 from .epilogue import ForwardEpilogue, finish_rows, scale_rows, store_packed, store_packed_stats
-from .forward_mainloop import ForwardPipelines, issue_qk, masked_scores
+from .forward_mainloop import ForwardPipelines, masked_scores
 from .mma import ROWS
 from .producer import ForwardLoads, producer, q_pipeline
 from .work_tile import ForwardTile, get_forward_tile
 
 HALF = gl.constexpr(256)  # of V's channels
+ROTARY = gl.constexpr(64)  # K's last channels, which V lacks
 
 
 @gluon.jit
@@ -54,12 +59,20 @@ def _send(p_pipeline: Pipeline, count: gl.tensor, factors: gl.tensor, p: gl.tens
 
 
 @gluon.jit
+def _issue_qk(count: gl.tensor, tile: ForwardTile, pipes: ForwardPipelines) -> gl.tensor:
+    """The K stage is released first, so it is also filled first."""
+    q = stage_buffers(pipes.q, tile.q_count)
+    pending = mma.issue_ss((q[1], q[2]), consumer_wait(pipes.k, count))
+    return warpgroup_mma(q[0], consumer_wait(pipes.v, count)[0].permute((1, 0)), pending, is_async=True)
+
+
+@gluon.jit
 def _receive_factors(p_pipeline: Pipeline, count: gl.tensor, acc_o: gl.tuple) -> gl.tensor:
     return consumer_wait(p_pipeline, count)[1].load(gl.SliceLayout(1, acc_o[0].type.layout))
 
 
 @gluon.jit
-def _left_half(
+def _right_half(
     count: gl.tensor,
     tile: ForwardTile,
     pipes: ForwardPipelines,
@@ -74,24 +87,30 @@ def _left_half(
     softmax = init_softmax(gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, mma.acc_layout(cfg.tile_inner, dtype))))
     consumer_wait(pipes.q, tile.q_count)
     for step in range(tile.steps):
-        acc_s = warpgroup_mma_wait(0, deps=[issue_qk(count, tile, pipes)])
+        pending_s = _issue_qk(count, tile, pipes)
+        if step > 0:
+            pingpong.arrive(0)
+        acc_s = warpgroup_mma_wait(0, deps=[pending_s])
         consumer_release(pipes.q, tile.q_count, step == tile.steps - 1)
         scores, pos = masked_scores(acc_s, count, step, tile, pipes, params, block_lists, 0, cfg)
         p, rescale, softmax = online_softmax(scores, softmax, tile.scales, cfg)
         p = apply_dropout(p, (), pos, tile.seqlen, params, cfg)
-        _send(p_pipeline, count + tile.q_count, rescale, p.to(dtype))
         v = (stage_buffers(pipes.k, count)[0],)
-        acc_o = mma.wait(mma.issue_rs(scale_rows(acc_o, rescale), mma.acc_to_operand(p, HALF, dtype), v))
+        pending_o = mma.issue_rs(scale_rows(acc_o, rescale), mma.acc_to_operand(p, HALF, dtype), v)
+        _send(p_pipeline, count + tile.q_count, rescale, p.to(dtype))
+        acc_o = mma.wait(pending_o)
         consumer_release(pipes.k, count)
         count += 1
+    if tile.steps > 0:
+        pingpong.arrive(0)
     rows = finish_rows(softmax, tile, params, 0, cfg)
     _send(p_pipeline, count + tile.q_count, rows.scale)
-    store_packed(epilogue, scale_rows(acc_o, rows.scale), rows.scale, tile, 0, 0, cfg)
+    store_packed(epilogue, scale_rows(acc_o, rows.scale), rows.scale, tile, HALF, 0, cfg)
     store_packed_stats(epilogue, rows, tile, params, 0, cfg)
 
 
 @gluon.jit
-def _right_half(
+def _left_half(
     count: gl.tensor,
     tile: ForwardTile,
     pipes: ForwardPipelines,
@@ -102,16 +121,18 @@ def _right_half(
     acc_o = mma.zeros((HALF,), pipes.q.buffers[0].dtype)
     for _ in range(tile.steps):
         acc_o = scale_rows(acc_o, _receive_factors(p_pipeline, count + tile.q_count, acc_o))
-        p, v = stage_buffers(p_pipeline, count + tile.q_count)[0], consumer_wait(pipes.k, count)[1]
+        p, v = stage_buffers(p_pipeline, count + tile.q_count)[0], consumer_wait(pipes.v, count)[0]
+        acc_o = [mma.pinned(chunk) for chunk in acc_o]  # O is rescaled before the turn comes, and not during it.
+        pingpong.sync(1)
         acc_o = mma.wait((warpgroup_mma(p, v, acc_o[0], is_async=True),))
         warpgroup_barrier()
         consumer_release(p_pipeline, count + tile.q_count)
-        consumer_release(pipes.k, count)
+        consumer_release(pipes.v, count)
         count += 1
     row_scale = _receive_factors(p_pipeline, count + tile.q_count, acc_o)
     warpgroup_barrier()
     consumer_release(p_pipeline, count + tile.q_count)
-    store_packed(epilogue, scale_rows(acc_o, row_scale), row_scale, tile, HALF, 0, cfg)
+    store_packed(epilogue, scale_rows(acc_o, row_scale), row_scale, tile, 0, 0, cfg)
 
 
 @gluon.jit
@@ -131,9 +152,9 @@ def _consumer(
     while work.block >= 0:
         tile = get_forward_tile(work, work_count, params, table, block_lists, cfg)
         if WG == 0:
-            _left_half(count, tile, pipes, p_pipeline, epilogue, params, block_lists, cfg)
+            _right_half(count, tile, pipes, p_pipeline, epilogue, params, block_lists, cfg)
         else:
-            _right_half(count, tile, pipes, p_pipeline, epilogue, cfg)
+            _left_half(count, tile, pipes, p_pipeline, epilogue, cfg)
         count, work_count = count + tile.steps, work_count + 1
         work = next_work(work_pipeline, work_count)
 
@@ -150,8 +171,9 @@ def hopper_latent_forward(
     block_lists: BlockLists,
     cfg: gl.constexpr,
 ) -> None:
-    k_pipeline = kv_pipeline(sources.k, cfg.head_dim_chunks, cfg.stages[1], cfg.warpgroups, cfg)
-    pipes = ForwardPipelines(q_pipeline(sources.q, cfg), k_pipeline, (), ())  # type: ignore[arg-type]
+    k_pipeline = kv_pipeline(sources.k, (HALF, ROTARY), cfg.stages[1], 1, cfg)
+    v_pipeline = kv_pipeline(sources.v, (HALF,), cfg.stages[2], 1, cfg)
+    pipes = ForwardPipelines(q_pipeline(sources.q, cfg), k_pipeline, v_pipeline, ())  # type: ignore[arg-type]
     p_pipeline, work_pipeline = _p_pipeline(k_pipeline.buffers[0].dtype, cfg), make_work_pipeline(cfg.warpgroups, True)
     epilogue = ForwardEpilogue(out, (), row_outputs, partials)
     fence_async_shared()

@@ -22,7 +22,7 @@ class ForwardLoads(NamedTuple):
 
     q: TmaTensor | View  # In serving, a tile's rows come from several heads, and are gathered.
     k: TmaTensor | RowSource
-    v: TmaTensor | RowSource  # empty for a latent cache
+    v: TmaTensor | RowSource
     bias: gl.tuple  # a TmaTensor with `staged_bias`; otherwise empty, and the consumers load any bias themselves
 
 
@@ -65,7 +65,7 @@ def _load_v(
 ) -> None:
     if pipes.q.buffers[0].dtype.is_fp8():
         load_transposed_v(pipes.v, count, sources.v, block, params.seqlens)
-    elif not cfg.latent:
+    else:
         load_block(pipes.v, count, sources.v, block, params.seqlens, cfg.v_dim, cfg)
 
 

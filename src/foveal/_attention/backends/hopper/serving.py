@@ -33,12 +33,8 @@ def plan_serving(
     policy = split_policy(blocks, may_split(operands, options), SPLIT_OVERHEAD, cfg, team_heads)
     table = plan_serving_prologue(plan, policy, out, row_outputs, params, cfg, checks_pages=True)
     partials = allocate_partials(plan, params, policy.slots, cfg)
-    sources = ForwardLoads(
-        q=view(operands.q),
-        k=kv_source(operands.k, cfg.tile_inner, cfg.head_dim_chunks, cfg.gathers_kv),
-        v=() if cfg.latent else kv_source(operands.v, cfg.tile_inner, cfg.v_dim_chunks, cfg.gathers_kv),  # type: ignore[arg-type]
-        bias=(),
-    )
+    k, v = (kv_source(tensor, cfg.tile_inner, chunks, cfg.gathers_kv) for tensor, chunks in _staged(operands, cfg))
+    sources = ForwardLoads(q=view(operands.q), k=k, v=v, bias=())
     counter = table.base[COUNTER.value].unaligned()
     plan.launch(
         hopper_latent_forward if cfg.latent else hopper_forward, (blocks,),
@@ -49,15 +45,23 @@ def plan_serving(
         plan_combine(plan, Combine(partials, view(out), row_outputs), params, table, cfg)
 
 
+def _staged(operands: Operands, cfg: HopperConfig) -> list[tuple[Buffer, tuple[int, ...]]]:
+    """Return what the K and the V pipeline hold, each with its chunks. For a latent cache, see latent.py."""
+    if cfg.latent:
+        k, half = operands.k, cfg.head_dim_chunks[0]
+        return [(k.channels(half, k.shape[3]), cfg.head_dim_chunks[1:]), (k.channels(0, half), (half,))]
+    return [(operands.k, cfg.head_dim_chunks), (operands.v, cfg.v_dim_chunks)]
+
+
 def _with_stages(cfg: HopperConfig, operands: Operands, device: Device) -> HopperConfig:
     """Decoding is as fast as the bytes in flight allow, so K and V get all the memory that Q leaves."""
     q, k, v = range(3)
-    keys, values = (cfg.tile_inner * sum(chunks) for chunks in (cfg.head_dim_chunks, cfg.v_dim_chunks))
+    keys, values = (cfg.tile_inner * sum(chunks) for _, chunks in _staged(operands, cfg))
     stored, taken = operands.k.dtype.itemsize, SCRATCH_BYTES
     if cfg.dequantises:
         taken += WIDE_STAGES.value * 2 * (keys + values)
     if cfg.latent:
-        values, taken = 0, taken + 2 * cfg.tile_outer * cfg.tile_inner
+        taken += 2 * cfg.tile_outer * cfg.tile_inner
     return tuning.fit_stages(
         cfg,
         stage_bytes=[2 * cfg.tile_outer * sum(cfg.head_dim_chunks), stored * keys, stored * values],

@@ -14,7 +14,6 @@ from .kernels import Matrix, Rows
 NARROWEST_TILE = 16
 LONGEST_WHOLE_ROW = 16384
 SPLIT_LENGTH = 4096
-LOOP_COLUMNS, LOOP_WARPS = 8192, 16
 CACHED_MASK = 1 << 20  # bytes of mask that stay in the L2 cache while a head's scores stream through it
 
 
@@ -102,7 +101,7 @@ def forward(
     y = plan.empty(x.shape, x.dtype)
     tile = tile_for(x.shape[-1], x.dtype, is_backward=False)
     if loops := _loops_over_rows(x, plan.device):
-        tile = replace(tile, columns=LOOP_COLUMNS, warps=LOOP_WARPS)
+        tile = replace(tile, columns=8192 if tile.aligned else 4096, warps=16)
     rows, output, *inputs = laid_out([y, x], mask, causal, tile)
     scalars = masked_value, pre_scale, post_scale * math.log2(math.e)
     # Fused into the subtraction of row_max, the scaling of a huge score would leave a huge rounding error behind.
