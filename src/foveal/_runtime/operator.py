@@ -20,6 +20,7 @@ from .torch_internals import (
     is_view,
     may_have_tangents,
     redispatch_below_autograd,
+    untraced,
 )
 from .trees import leaves, map_leaves
 
@@ -97,7 +98,7 @@ class Operator:
         args += self._defaults[len(args) :]
         tensors = [leaf for leaf in leaves(args) if isinstance(leaf, Tensor)]
         needs_gradients = _needs_gradients(tensors)
-        if may_have_tangents() and any(_tangent_of(tensor) is not None for tensor in tensors):
+        if may_have_tangents() and _any_tangent(tensors):
             return self._with_tangents(args, needs_gradients)
         with torch.set_grad_enabled(torch.is_grad_enabled() and in_functorch()):  # The outer levels record it too.
             outputs = redispatch_below_autograd(self.op, keys, args)
@@ -165,6 +166,11 @@ def _define(name: str, schema: str, tags: tuple[torch.Tag, ...]) -> tuple[Any, t
 
 def _needs_gradients(tensors: list[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def _any_tangent(tensors: list[Tensor]) -> bool:
+    with untraced():  # Each look would add a node to the graph, and Inductor needs a retraced graph to stay the same.
+        return any(_tangent_of(tensor) is not None for tensor in tensors)
 
 
 def _primal_of(value: Any) -> Any:

@@ -30,6 +30,13 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def untraced() -> Any:
+    """A context within which `make_fx` records nothing."""
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing  # It is slow to import.
+
+    return disable_proxy_modes_tracing()
+
+
 def may_have_tangents() -> bool:
     """As `in_forward_mode`, for kernels that a compiled graph may call.
 
