@@ -13,6 +13,7 @@ PROBLEMS = [  # row length, dtype, masked, causal
     (2048, torch.float32, True, False),
     (LONGEST_WHOLE_ROW, torch.bfloat16, True, False),
     (20_000, torch.bfloat16, True, True),
+    (50_257, torch.bfloat16, False, False),
     (1 << 20, torch.bfloat16, True, True),
 ]
 

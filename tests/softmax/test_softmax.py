@@ -40,13 +40,21 @@ def test_more_pieces_than_are_combined_at_once(device, monkeypatch):
 
 
 @pytest.mark.parametrize("device", ["triton"], indirect=True)
-@pytest.mark.parametrize("length", [LONG, LONG + 1])
+@pytest.mark.parametrize("length", [pytest.param(LONG, marks=pytest.mark.gpu), LONG + 1])
 def test_many_long_rows(device, length):
     rows = 2 * device_of(device).multiprocessors + 1
     x = 3 * torch.randn(rows, length, device=device) + torch.linspace(0, 9, length, device=device)
     mask = random_mask(rows, length, device=device)
     mask[0], mask[1, :9000], mask[2, 100:] = False, False, False
     assert_softmax_accurate(x.half(), mask, causal=True)
+
+
+@pytest.mark.parametrize("device", ["triton"], indirect=True)
+def test_many_long_rows_at_every_alignment(device):
+    x = torch.randn(2 * device_of(device).multiprocessors, LONG + 3, device=device)
+    x[:, :8] += 9  # The ends, which are loaded apart, hold most of the weight.
+    x[:, -8:] += 10
+    assert_softmax_accurate(x.half(), scale=0.9)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 40), (7, 40), (40, 7), (40, 1)])

@@ -183,23 +183,55 @@ def _tile_of_row(first: WorkTile, block: tl.tensor, rows: Rows, TILE: tl.constex
 
 
 @triton.jit
-def online_softmax(
-    y: Matrix, x: Matrix, mask: Matrix,
-    rows: Rows, MASKED_VALUE: tl.constexpr, pre_scale: float, scale_log2: float, TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    """As `softmax`, with one program for each row. The second pass runs backwards, to find the most still in L2."""
+def _loop_over_row(
+    y: Matrix, x: Matrix, mask: Matrix, rows: Rows, row_max: tl.tensor, row_sum: tl.tensor,
+    MASKED_VALUE: tl.constexpr, pre_scale: float, scale_log2: float, TILE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Go on from a (1, 1) row_max and row_sum, and store the row. Return its row_max and 1 / row_sum."""
     first, blocks = _get_work_tile(rows, TILE), tl.cdiv(rows.length, TILE.columns)
-    row_max, row_sum = tl.full((1, 1), -float("inf"), tl.float32), tl.zeros((1, 1), tl.float32)
     for block in range(blocks):
         scores = _scores(x, mask, MASKED_VALUE, pre_scale, rows, _tile_of_row(first, block, rows, TILE), TILE)
         new_max = tl.maximum(row_max, _max_rows(scores))
         block_sum = _sum_rows(_exp_scores(scores, new_max, scale_log2))
         row_max, row_sum = new_max, row_sum * _exp_scores(row_max, new_max, scale_log2) + block_sum
     row_scale = tl.where(row_sum == 0.0, 0.0, 1.0 / row_sum)
-    for block in range(blocks):
+    for block in range(blocks):  # Going backwards finds the most still in the L2 cache.
         work = _tile_of_row(first, blocks - 1 - block, rows, TILE)
         scores = _scores(x, mask, MASKED_VALUE, pre_scale, rows, work, TILE)
         _write(y, rows, work, _exp_scores(scores, row_max, scale_log2) * row_scale)
+    return row_max, row_scale
+
+
+@triton.jit
+def online_softmax(
+    y: Matrix, x: Matrix, mask: Matrix,
+    rows: Rows, MASKED_VALUE: tl.constexpr, pre_scale: float, scale_log2: float, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """As `softmax`, with one program for each row."""
+    row_max, row_sum = tl.full((1, 1), -float("inf"), tl.float32), tl.zeros((1, 1), tl.float32)
+    _loop_over_row(y, x, mask, rows, row_max, row_sum, MASKED_VALUE, pre_scale, scale_log2, TILE)
+
+
+@triton.jit
+def peeled_softmax(
+    y: tl.tensor, x: tl.tensor, length: int, pre_scale: float, scale_log2: float, TILE: tl.constexpr
+) -> None:
+    """As `online_softmax`, on contiguous rows of any length. With its ends peeled off, a row is whole vectors."""
+    start = tl.program_id(0).to(tl.int64) * length
+    body = tl.cdiv(start, TILE.vector) * TILE.vector
+    body_length = (start + length - body).to(tl.int32) // TILE.vector * TILE.vector
+    lane = tl.arange(0, 2 * TILE.vector)[None, :]
+    ends = tl.where(lane < TILE.vector, body - 1 - lane, body + body_length + lane - TILE.vector)
+    inside = (ends >= start) & (ends < start + length)
+    scores = tl.where(inside, tl.load(x + ends, inside).to(tl.float32) * pre_scale, -float("inf"))
+    row_max = _max_rows(scores)
+    row_sum = _sum_rows(_exp_scores(scores, row_max, scale_log2))
+    count = tl.num_programs(0)
+    rows, output, source = Rows(count, (count,), body_length, None, None, None), y + body, x + body
+    row_max, row_scale = _loop_over_row(
+        Matrix(output, (0,), 1), Matrix(source, (0,), 1), None, rows, row_max, row_sum, 0, pre_scale, scale_log2, TILE
+    )
+    tl.store(y + ends, _exp_scores(scores, row_max, scale_log2) * row_scale, inside)
 
 
 @triton.jit

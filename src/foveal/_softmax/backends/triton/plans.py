@@ -100,16 +100,20 @@ def forward(
 ) -> Buffer:
     y = plan.empty(x.shape, x.dtype)
     tile = tile_for(x.shape[-1], x.dtype, is_backward=False)
-    if loops := _loops_over_rows(x, plan.device):
-        tile = replace(tile, columns=8192 if tile.aligned else 4096, warps=16)
-    rows, output, *inputs = laid_out([y, x], mask, causal, tile)
     scalars = masked_value, pre_scale, post_scale * math.log2(math.e)
     # Fused into the subtraction of row_max, the scaling of a huge score would leave a huge rounding error behind.
     launch = partial(_launch, plan, enable_fp_fusion=False)
-    if loops:
+    if _loops_over_rows(x, plan.device):
+        peels = not tile.aligned and mask is None and not causal and x.aligned and x.strides == y.strides
+        tile = replace(tile, columns=8192 if tile.aligned or peels else 4096, warps=16, aligned=tile.aligned or peels)
+        rows, *matrices = laid_out([y, x], mask, causal, tile)
         rows = rows._replace(splits=None)
-        launch(kernels.online_softmax, rows, tile, output, *inputs, rows, *scalars)
+        if peels:
+            launch(kernels.peeled_softmax, rows, tile, y, x, x.shape[-1], *scalars[1:])
+        else:
+            launch(kernels.online_softmax, rows, tile, *matrices, rows, *scalars)
         return y
+    rows, output, *inputs = laid_out([y, x], mask, causal, tile)
     shared = (*inputs, _partials(plan, rows), _partials(plan, rows), rows, *scalars)
     if rows.splits:
         launch(kernels.softmax_partials, rows, tile, *shared)
