@@ -42,6 +42,7 @@ def _sharing_the_gpu():
 def pytest_configure():
     if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
         _round_to_bf16_as_a_gpu_does()
+        _patch_the_language_once_in_each_launch()
 
 
 def _round_to_bf16_as_a_gpu_does():
@@ -55,3 +56,22 @@ def _round_to_bf16_as_a_gpu_does():
         return TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
 
     InterpreterBuilder.create_fp_trunc = narrowed
+
+
+def _patch_the_language_once_in_each_launch():
+    """The interpreter does so at every call of a function, which takes a third of its time."""
+    from triton.runtime import interpreter
+
+    patch, launch, modules = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ in modules:
+            return None
+        modules.add(function.__module__)
+        return patch(function)
+
+    def launch_afresh(*args, **keywords):
+        modules.clear()
+        return launch(*args, **keywords)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh

@@ -1,5 +1,6 @@
 """The GPUs that kernels are compiled for, present or not."""
 
+import os
 import re
 import subprocess
 import tempfile
@@ -7,7 +8,7 @@ import tempfile
 import torch
 import triton
 
-from foveal._runtime import Device
+from foveal._runtime import Device, triton_version
 
 CUDA = torch.device("cuda", 0)
 CARDS = {
@@ -17,6 +18,11 @@ CARDS = {
     100: Device(CUDA, "B200", 100, 148, 227 << 10, 126 << 20),
     120: Device(CUDA, "RTX 5090", 120, 170, 99 << 10, 96 << 20),
 }
+
+# Compiling everything takes half an hour. Short of FOVEAL_TEST_FULL=1, later Tritons get a sample of the kernels.
+FULL = os.environ.get("FOVEAL_TEST_FULL") == "1"
+EVERY_KERNEL = FULL or triton_version() == (3, 6)
+SOME_CARDS = CARDS if FULL else {n: CARDS[n] for n in ((80, 90) if EVERY_KERNEL else (120,))}
 
 
 def meta(*shape, dtype=torch.bfloat16):

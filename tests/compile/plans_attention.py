@@ -5,7 +5,7 @@ import torch
 import foveal
 
 from .attention import every_feature, integers, plans_of
-from .cards import CARDS, meta
+from .cards import CARDS, EVERY_KERNEL, FULL, SOME_CARDS, meta
 
 
 def _named(label, card, q, k, v, **options):
@@ -15,13 +15,17 @@ def _named(label, card, q, k, v, **options):
 
 def plans():
     q = meta(2, 1024, 4, 128)
-    for card in CARDS.values():
+    for card in SOME_CARDS.values():
         yield from _named("causal", card, q, q, q, causal=True)
+
+    if not EVERY_KERNEL:
+        return
 
     # The widest rows on the card with the least shared memory.
     wide, exact = meta(1, 256, 2, 576), meta(1, 256, 2, 128, dtype=torch.float32)
     yield from _named("dim 576", CARDS[86], wide, wide, wide[..., :512], backward=False)
-    yield from _named("fp32", CARDS[86], exact, exact, exact)
+    if FULL:
+        yield from _named("fp32", CARDS[86], exact, exact, exact)
 
     tokens = meta(512, 4, 32)
     packed = foveal.Packed(integers(4))

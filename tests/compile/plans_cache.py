@@ -6,18 +6,18 @@ from foveal._attention.cache.problem import Write
 from foveal._runtime import plan_for
 
 from .attention import integers
-from .cards import CARDS, meta
+from .cards import CARDS, SOME_CARDS, meta
 
 
 def plans():
-    for capability, card in CARDS.items():
+    for capability, card in SOME_CARDS.items():
         cache = meta(64, 16, 8, 128, dtype=torch.float8_e4m3fn if capability >= 89 else torch.bfloat16)
         descale = meta(4, 8, dtype=torch.float32) if capability >= 89 else None
         operands = checks.check_layout(meta(9, 32, 128), cache, cache, integers(5), integers(4, 16), None, None)
         operands = operands._replace(k_descale=descale, v_descale=descale)
         k, rotary = meta(9, 8, 128), (meta(256, 48), meta(256, 48))
         new = checks.checked_new_tokens(
-            operands, integers(4), k, k, None, rotary, None, capability == 86, integers(9) if capability == 90 else None
+            operands, integers(4), k, k, None, rotary, None, capability != 90, integers(9) if capability == 90 else None
         )
         yield f"append, packed to pages, sm_{capability}", plan_for(card, append, operands, new, True)
         factor = None if descale is None else descale[:1]

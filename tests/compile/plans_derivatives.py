@@ -1,13 +1,11 @@
 """The kernels of attention's forward mode and second derivatives."""
 
-import os
-
 import torch
 
 import foveal
 
 from .attention import every_feature, higher_order_plans_of, integers
-from .cards import CARDS, meta, registers_and_spills
+from .cards import CARDS, FULL, meta, registers_and_spills
 
 SPILLS = {"jvp": 64, "hvp": 512}  # bytes
 
@@ -16,7 +14,7 @@ def plans():
     small = meta(1, 256, 2, 32)
     for name, plan in higher_order_plans_of(CARDS[90], small, small, small, bias=meta(2, 256, 256), causal=True):
         yield f"a bias, {name}, sm_90", plan
-    if os.environ.get("FOVEAL_TEST_FULL") != "1":
+    if not FULL:
         return
     tokens, everything = meta(512, 4, 32), {"sequences": foveal.Packed(integers(4)), **every_feature(4, 512)}
     table = meta(4, 512, dtype=torch.float32)

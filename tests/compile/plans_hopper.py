@@ -10,7 +10,7 @@ from foveal._runtime import plan_for, triton_version
 
 from . import sass
 from .attention import every_feature, integers, plans_of
-from .cards import CARDS, dump, meta
+from .cards import CARDS, EVERY_KERNEL, dump, meta
 
 # The most loads and stores of local memory in a main loop, under each of these Tritons. Any other kernel may have none.
 BUDGETED_TRITONS = (3, 6), (3, 9)
@@ -45,9 +45,11 @@ def _check_machine_code(code, budgets):
 
 
 def plans():
-    for dim in (64, 128, 256):
+    for dim in (64, 128, 256) if EVERY_KERNEL else (128,):
         q = meta(4, 4096, 8, dim)
         yield from checked_plans(f"dim {dim}", q, q, q, causal=dim != 64)
+    if not EVERY_KERNEL:
+        return
 
     fp8 = meta(4, 4096, 8, 128, dtype=torch.float8_e4m3fn)
     yield from checked_plans("fp8", fp8, fp8, fp8, backward=False)

@@ -5,16 +5,16 @@ import torch
 from foveal._merge.backends.triton.plans import backward, forward
 from foveal._runtime import plan_for
 
-from .cards import CARDS, dump, meta, registers_and_spills
+from .cards import SOME_CARDS, dump, meta, registers_and_spills
 
 
 def plans():
-    for capability, card in CARDS.items():
+    for capability, card in SOME_CARDS.items():
         problems = [(2, 128, torch.bfloat16)]
         if capability == 90:
             problems += [(8, 128, torch.float32), (17, 77, torch.float16)]
         for count, dim, dtype in problems:
-            outs, lses = [meta(2, 9, 4, dim, dtype=dtype)] * count, [meta(2, 4, 9, dtype=torch.float32)] * count
+            outs, lses = (meta(2, 9, 4, dim, dtype=dtype),) * count, (meta(2, 4, 9, dtype=torch.float32),) * count
             for name, plan in (
                 ("forward", plan_for(card, forward, outs, lses, dtype)),
                 ("backward", plan_for(card, backward, outs, lses, outs[0], lses[0])),

@@ -5,7 +5,7 @@ import torch
 import foveal
 
 from .attention import integers, plans_of
-from .cards import CARDS, meta
+from .cards import CARDS, EVERY_KERNEL, meta
 from .plans_hopper import checked_plans
 
 FP8 = torch.float8_e4m3fn
@@ -18,7 +18,9 @@ def _paged(new):
 def plans():
     q, pages, narrow = meta(512, 8, 128), meta(512, 16, 2, 128), meta(512, 128, 2, 128, dtype=FP8)
     latent, options = meta(512, 64, 1, 576), {"backward": False, "causal": True}
+    yield from checked_plans("latent", meta(8, 128, 576), latent, latent[..., :512], sequences=_paged(1), **options)
+    if not EVERY_KERNEL:
+        return
     yield from checked_plans("mixed", q, pages, pages, sequences=_paged(512), **options)
     yield from checked_plans("fp8 cache", q, narrow, narrow, sequences=_paged(1), sm_margin=8, **options)
-    yield from checked_plans("latent", meta(8, 128, 576), latent, latent[..., :512], sequences=_paged(1), **options)
     yield from plans_of("triton", CARDS[80], q, narrow, narrow, sequences=_paged(512), **options)

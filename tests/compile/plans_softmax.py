@@ -5,7 +5,7 @@ import torch
 from foveal._runtime import plan_for
 from foveal._softmax.backends.triton.plans import LONGEST_WHOLE_ROW, backward, forward
 
-from .cards import CARDS, dump, meta, registers_and_spills
+from .cards import SOME_CARDS, dump, meta, registers_and_spills
 
 PROBLEMS = [  # row length, dtype, masked, causal
     (197, torch.float16, True, True),
@@ -19,7 +19,7 @@ PROBLEMS = [  # row length, dtype, masked, causal
 
 
 def plans():
-    for capability, card in CARDS.items():
+    for capability, card in SOME_CARDS.items():
         for length, dtype, masked, causal in PROBLEMS:
             x = meta(2, 4, 128, length, dtype=dtype)
             mask = meta(2, 1, 128, length, dtype=torch.bool) if masked else None

@@ -5,7 +5,7 @@ from foveal.sparse import Pattern
 from foveal.sparse._backends.triton import plans as families
 from foveal.sparse._backends.triton import schedules, tuning
 
-from .cards import CARDS, meta, registers_and_spills
+from .cards import FULL, SOME_CARDS, meta, registers_and_spills
 
 BF16, F32 = torch.bfloat16, torch.float32
 SIDE = 320
@@ -52,7 +52,7 @@ def tiled_attention(card, dim, dtype):
 
 
 def plans():
-    for capability, card in CARDS.items():
+    for capability, card in SOME_CARDS.items():
         problems = [
             (gathered_sddmm, 64, F32),
             (tiled_sddmm, 64, F32),
@@ -61,7 +61,7 @@ def plans():
             (tiled_attention, 64 if capability == 90 else 128, BF16),  # at 128, dK and dV spill a few registers
         ]
         yield f"CSR to COO, sm_{capability}", plan_for(card, families.to_coo, CSR.offsets, CSR.columns)
-        for make, dim, dtype in problems:
+        for make, dim, dtype in problems if FULL or capability == 90 else problems[1::3]:  # the tensor cores' kernels
             for plan in make(card, dim, dtype):
                 yield f"{make.__name__}, sm_{capability}, dim {dim}, {dtype}", plan
                 if capability == 90 and triton_version() == (3, 6):  # what the sizes were tuned for
