@@ -30,6 +30,8 @@ def plans():
                 yield f"softmax {name}, sm_{capability}, rows of {length}", plan
                 if capability == 90 and length % 16 == 0:
                     assert_streams(plan)
+        transposed = meta(2, 20_000, 300).mT
+        yield f"softmax of long columns, sm_{capability}", plan_for(card, forward, transposed, None, 0, 0.5, 1.0, False)
 
 
 def assert_streams(plan):

@@ -24,6 +24,7 @@ class Tile:
     warps: int
     vector: int  # elements in 16 bytes
     aligned: bool  # rows can be read several elements at a time
+    loops: bool = False  # one program takes all the tiles of a row
 
 
 def tile_for(length: int, dtype: torch.dtype, is_backward: bool) -> Tile:
@@ -50,6 +51,13 @@ def merged(axes: list[Axis]) -> list[Axis]:
     return kept
 
 
+def _row_stride(n: int, tile: Tile) -> int:
+    """Unaligned rows gain nothing from divisors. A Stride of 1 is a constant, which Triton 3.6 loses in a loop."""
+    if tile.loops and n == 1:
+        return Int64(1)
+    return Stride(n) if tile.aligned or n < 2 else Int64(n)
+
+
 def laid_out(tensors: list[Buffer], mask: Buffer | None, causal: bool, tile: Tile) -> tuple[Any, ...]:
     """The rows, and then a matrix for each tensor and for the mask."""
     *batch, length = shape = tensors[0].shape
@@ -64,14 +72,13 @@ def laid_out(tensors: list[Buffer], mask: Buffer | None, causal: bool, tile: Til
         axes.sort(key=lambda axis: axis.strides[-2] != 0)
     axes = merged(axes) or [Axis(1, (0,) * (len(buffers) + 1))]
     *row_strides, query_strides = (
-        tuple(Stride(n) if tile.aligned or n < 2 else Int64(n) for n in s)  # unaligned rows gain nothing from divisors
-        for s in zip(*(axis.strides for axis in axes), strict=True)
+        tuple(_row_stride(n, tile) for n in s) for s in zip(*(axis.strides for axis in axes), strict=True)
     )
     rows = Rows(
         count=math.prod(batch),
         sizes=tuple(axis.size for axis in axes),
         length=Divisible(length),
-        splits=cdiv(length, tile.columns) if length > tile.columns else None,
+        splits=cdiv(length, tile.columns) if length > tile.columns and not tile.loops else None,
         query_strides=query_strides if causal else None,
         first_limit=length - batch[-1] + 1 if causal else None,
     )
@@ -105,9 +112,9 @@ def forward(
     launch = partial(_launch, plan, enable_fp_fusion=False)
     if _loops_over_rows(x, plan.device):
         peels = not tile.aligned and mask is None and not causal and x.aligned and x.strides == y.strides
-        tile = replace(tile, columns=8192 if tile.aligned or peels else 4096, warps=16, aligned=tile.aligned or peels)
+        aligned = tile.aligned or peels
+        tile = replace(tile, columns=8192 if aligned else 4096, warps=16, aligned=aligned, loops=True)
         rows, *matrices = laid_out([y, x], mask, causal, tile)
-        rows = rows._replace(splits=None)
         if peels:
             launch(kernels.peeled_softmax, rows, tile, y, x, x.shape[-1], *scalars[1:])
         else:
