@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.batching import Batched, fold, one_by_one, sample_shape, samples_of, unfold
+from .dropout import joined_keys
 from .mods.functions import mask_function, score_function
 from .problem import FUNCTION_FEATURES, Call, Operands, Options
 from .schema import flattened, unflattened
@@ -169,4 +170,4 @@ def _with_shared_columns(keys: Any, rows: int) -> Any:
 def _folded_dropout(keys: Tensor | Batched, size: int, lse_shape: tuple[int, ...], into: int) -> Tensor:
     words, rows = samples_of(keys, size), math.prod(lse_shape)
     of_rows = fold(Batched(words[..., :rows].unflatten(2, lse_shape)), size, 1 + into)
-    return torch.cat([of_rows.flatten(1), words[0, :, rows:]], 1)
+    return joined_keys(of_rows, words[0, :, rows:])

@@ -193,6 +193,11 @@ def stats_planes(options: Options, keep_stats: bool) -> int:
     return 2 * keep_stats + options.max_scores
 
 
+def has_mask(operands: Operands, options: Options) -> bool:
+    """Whether a tensor, a function or a block mask hides keys, beyond the rules of position."""
+    return operands.mask is not None or options.has_mask_function
+
+
 def longest_sequence(operands: Operands, options: Options) -> int:
     """An estimate of its keys. Packed, they are taken to be as many as its queries."""
     keys = operands.key_positions

@@ -15,7 +15,7 @@ from ...common.fill_padding import has_padding, plan_fill_padding
 from ...common.params import allocate_dk_dv, allocate_result, make_config, make_params
 from ...common.records import Config, Params, RowStats
 from ...common.tile_scheduler import dkv_heads_per_block, swizzled_schedule
-from ...problem import FP8, UNBOUNDED, BackwardInputs, Gradients, Operands, Options, Result, is_serving
+from ...problem import FP8, UNBOUNDED, BackwardInputs, Gradients, Operands, Options, Result, has_mask, is_serving
 from ..gluon.kv_loader import transposed_v_source
 from ..gluon.scheduler import plan_counters
 from ..gluon.tma import dense_tma_tensor, sequence_tma_tensor, stage_bytes
@@ -110,7 +110,7 @@ def _launch(
 
 def _tiles_differ_in_length(operands: Operands, options: Options) -> bool:
     bounded = options.left != UNBOUNDED or options.right != UNBOUNDED or options.chunk > 0
-    return bounded or operands.ragged or operands.mask is not None or options.has_mask_function
+    return bounded or operands.ragged or has_mask(operands, options)
 
 
 def _can_stage_bias(operands: Operands) -> bool:

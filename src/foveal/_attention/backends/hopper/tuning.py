@@ -8,7 +8,7 @@ from ...common.bwd_preprocess import STATS_PADDING
 from ...common.records import Config
 from ...common.tile_scheduler import make_schedule
 from ...mods.graph import parse
-from ...problem import FP8, UNBOUNDED, Operands, Options, decoding_rows, longest_sequence
+from ...problem import FP8, UNBOUNDED, Operands, Options, decoding_rows, has_mask, longest_sequence
 from .support import is_latent
 
 BARRIER_BYTES = 1024  # for the mbarriers, the work pipeline and the arguments of the warp-specialised partitions
@@ -64,7 +64,7 @@ def forward_config(
         use_tma_store=not staged_bias,
         staged_bias=staged_bias,
         speculative=_may_speculate(base, options),
-        skips_masked=64 * warpgroups > tile_n and options.right != UNBOUNDED and not _has_lists(operands, options),
+        skips_masked=64 * warpgroups > tile_n and options.right != UNBOUNDED and not has_mask(operands, options),
         shares_gpu=options.shares_gpu,
     )
 
@@ -85,7 +85,7 @@ def serving_config(base: Config, operands: Operands, options: Options) -> Hopper
         warpgroups=warpgroups,
         other_warps=(4, 4) if dequantises else (4,),
         speculative=_may_speculate(base, options) and not latent,
-        skips_masked=tile_m > 64 and not _has_lists(operands, options),
+        skips_masked=tile_m > 64 and not has_mask(operands, options),
         serving=True,
         gathers_kv=_gathers_kv(base, operands, tile_n),
         dequantises=dequantises,
@@ -222,10 +222,6 @@ def _has_long_function(options: Options) -> bool:
         (options.block_mod, SHORT_MASK_MOD),
     )
     return any(graph and parse(graph).operations_per_score() > limit for graph, limit in limits)
-
-
-def _has_lists(operands: Operands, options: Options) -> bool:
-    return operands.mask is not None or options.has_mask_function
 
 
 def _keys_seen(operands: Operands, options: Options) -> int:

@@ -12,7 +12,7 @@ from ...._runtime import cdiv
 from ...dropout import keep_gain, kept_entries
 from ...mods.derivatives import differentiated
 from ...mods.functions import mask_function, score_function
-from ...problem import MAX_LENGTH, UNBOUNDED, Operands, Options, scale_before_tanh
+from ...problem import MAX_LENGTH, UNBOUNDED, Operands, Options, has_mask, scale_before_tanh
 from . import functions
 from .spans import Span, may_read, pieces, shifted, size
 
@@ -57,7 +57,7 @@ class Block:
         self.operands, self.options, self.span, self.queries, self.width = operands, options, span, queries, width
         self.rows = (span.batch, slice(None), queries)
         self.dtype = operands.lse_dtype
-        self.is_masked = operands.mask is not None or options.has_mask_function
+        self.is_masked = has_mask(operands, options)
         # Integers, or tensors with an entry for each sequence.
         bounds: Any = span.bounds or (span.queries.stop, span.keys.start, span.keys.stop)
         self.q_end, self.k_start, self.k_end = bounds

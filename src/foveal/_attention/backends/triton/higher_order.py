@@ -6,20 +6,18 @@ from typing import Any, NamedTuple
 
 from ...._runtime import Buffer, Plan
 from ...common.bias_grad import plan_bias_grad
-from ...common.block_lists import plan_block_lists
 from ...common.block_table import plan_block_table
 from ...common.bwd_preprocess import plan_bwd_preprocess
 from ...common.fill_padding import plan_fill_padding
 from ...common.mod_source import gradient_function
-from ...common.params import allocate_dk_dv, allocate_result, make_params, view
+from ...common.params import allocate_result, make_params, view
 from ...common.records import Config, Params, RowStats
 from ...common.tangents import ALL_REGISTERS, SecondOrder, TangentParams
-from ...common.tile_scheduler import dkv_heads_per_block, swizzled_schedule
 from ...problem import BackwardInputs, DualResult, Operands, Options, Tangents
 from . import tuning
 from .hvp import attention_hvp
 from .jvp import attention_jvp
-from .plans import base_config, launch_fitting, launch_options
+from .plans import base_config, dk_and_dv_fit, launch_fitting, launch_options, plan_gradients, plan_tiles
 from .tuning import Tiling
 
 _smaller = partial(tuning.smaller, min_inner=16)
@@ -37,9 +35,7 @@ def jvp(plan: Plan, operands: Operands, options: Options, tangents: Tangents, tf
     tensors = (q, (k, v), _tangent_params(operands, options, tangents), view(result.out), row_outputs)
 
     def launch(tiling: Tiling) -> None:
-        cfg = replace(base, tile_outer=tiling.tile_outer, tile_inner=tiling.tile_inner)
-        schedule = swizzled_schedule(operands, options, plan.device, cfg)
-        block_lists = plan_block_lists(plan, operands, options, params, schedule, cfg)
+        cfg, schedule, block_lists = plan_tiles(plan, operands, options, params, base, tiling)
         plan.launch(
             attention_jvp, (schedule.total,), *tensors, view(out_tangent), lse_tangent, params, schedule, block_lists,
             cfg, **ALL_REGISTERS, **launch_options(tiling, *operands[:3], *tangents[:3]),
@@ -63,12 +59,9 @@ def hvp(
     shared = _prepare_hvp(plan, operands, options, tangents, inputs, dual, tf32)
     base, params = shared.base, shared.params
     key_tiling = _tiling(plan, tuning.HVP_DKV, operands, base)
-    group = dkv_heads_per_block(operands, plan.device, replace(base, tile_outer=key_tiling.tile_outer, kv_outer=True))
-    dq, (dk, dv) = plan.empty(operands.q.shape, operands.q.dtype), allocate_dk_dv(plan, operands, group)
-    plan_fill_padding(plan, params, dq)
-    plan_fill_padding(plan, params, dk, dv, keys=True)
+    dq, dk, dv, group = plan_gradients(plan, operands, params, base, key_tiling)
     _launch_hvp(plan, shared, _tiling(plan, tuning.HVP_DQ, operands, base), (view(dq), None, None))
-    both_fit = base.max_padded_dim * operands.q.dtype.itemsize <= 256  # in the registers
+    both_fit = dk_and_dv_fit(operands, base)
     for results in [(view(dk), view(dv))] if both_fit else [(view(dk), None), (None, view(dv))]:
         _launch_hvp(plan, shared._replace(base=replace(base, kv_outer=True)), key_tiling, (*results, None), group)
     if not bias_grad:
@@ -132,9 +125,7 @@ def _launch_hvp(plan: Plan, shared: _Hvp, best: Tiling, results: tuple[Any, ...]
     pairs = (view(operands.q), view(dout)), (view(operands.k), view(operands.v))
 
     def launch(tiling: Tiling) -> None:
-        cfg = replace(base, tile_outer=tiling.tile_outer, tile_inner=tiling.tile_inner)
-        schedule = swizzled_schedule(operands, options, plan.device, cfg, heads_per_block)
-        block_lists = plan_block_lists(plan, operands, options, params, schedule, cfg)
+        cfg, schedule, block_lists = plan_tiles(plan, operands, options, params, base, tiling, heads_per_block)
         plan.launch(
             attention_hvp, (schedule.total,), pairs[cfg.kv_outer], pairs[not cfg.kv_outer], row_stats, second_order,
             *results, params, schedule, block_lists, cfg,

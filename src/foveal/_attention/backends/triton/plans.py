@@ -16,7 +16,7 @@ from ...common.combine import Combine, plan_combine
 from ...common.fill_padding import plan_fill_padding
 from ...common.mod_source import gradient_function
 from ...common.params import allocate_dk_dv, allocate_result, make_config, make_params, view
-from ...common.records import Config, Params, RowStats, WorkTable
+from ...common.records import BlockLists, Config, Params, RowStats, Schedule, WorkTable
 from ...common.tile_scheduler import dkv_heads_per_block, swizzled_schedule
 from ...problem import FP8, BackwardInputs, Gradients, Operands, Options, Result, is_serving
 from . import serving, tuning
@@ -36,9 +36,7 @@ def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, 
         base = replace(base, fused_exp=False)
 
     def launch(tiling: Tiling) -> None:
-        cfg = replace(base, tile_outer=tiling.tile_outer, tile_inner=tiling.tile_inner)
-        schedule = swizzled_schedule(operands, options, device, cfg, cfg.pack_gqa)
-        block_lists = plan_block_lists(plan, operands, options, params, schedule, cfg)
+        cfg, schedule, block_lists = plan_tiles(plan, operands, options, params, base, tiling, base.pack_gqa)
         if serves:
             division = serving.divide(plan, operands, options, params, schedule, (result.out, row_outputs), cfg)
         else:
@@ -74,18 +72,12 @@ def backward(
     base = base_config(operands, options, device, tf32)
     row_stats, dsink = plan_bwd_preprocess(plan, operands, inputs, params, base)
     key_tiling = tuning.from_table(tuning.BACKWARD_DKV, operands, base)
-    heads_per_block = dkv_heads_per_block(
-        operands, device, replace(base, tile_outer=key_tiling.tile_outer, kv_outer=True)
-    )
-    dq = plan.empty(operands.q.shape, operands.q.dtype)
-    dk, dv = allocate_dk_dv(plan, operands, heads_per_block)
-    plan_fill_padding(plan, params, dq)
-    plan_fill_padding(plan, params, dk, dv, keys=True)
+    dq, dk, dv, heads_per_block = plan_gradients(plan, operands, params, base, key_tiling)
     run_pass = partial(_backward_pass, plan, operands, options, inputs.dout, row_stats, params, base, heads_per_block)
     run_pass(tuning.from_table(tuning.BACKWARD_DQ, operands, base), kv_outer=False, dq_or_dk=dq)
-    if base.max_padded_dim * operands.q.dtype.itemsize <= 256:
+    if dk_and_dv_fit(operands, base):
         run_pass(key_tiling, kv_outer=True, dq_or_dk=dk, dv=dv)
-    else:  # The accumulators of dK and dV do not fit in the registers together.
+    else:
         run_pass(key_tiling, kv_outer=True, dq_or_dk=dk)
         run_pass(tuning.from_table(tuning.FORWARD, operands, base), kv_outer=True, dv=dv)
     dbias = plan_bias_grad(plan, operands, inputs, row_stats, params, base) if bias_grad else None
@@ -127,17 +119,48 @@ def _backward_pass(
 ) -> None:
     query_side, key_side = (view(operands.q), view(dout)), (view(operands.k), view(operands.v))
     sides = (key_side, query_side) if kv_outer else (query_side, key_side)
+    base, heads_per_block = replace(base, kv_outer=kv_outer), heads_per_block if kv_outer else 1
 
     def launch(tiling: Tiling) -> None:
-        cfg = replace(base, tile_outer=tiling.tile_outer, tile_inner=tiling.tile_inner, kv_outer=kv_outer)
-        schedule = swizzled_schedule(operands, options, plan.device, cfg, heads_per_block if kv_outer else 1)
-        block_lists = plan_block_lists(plan, operands, options, params, schedule, cfg)
+        cfg, schedule, block_lists = plan_tiles(plan, operands, options, params, base, tiling, heads_per_block)
         plan.launch(
             attention_backward, (schedule.total,), *sides, row_stats, dq_or_dk and view(dq_or_dk), dv and view(dv),
             sums, params, schedule, block_lists, cfg, **launch_options(tiling, *operands[:3], dout),
         )  # fmt: skip
 
     launch_fitting(plan, launch, best, partial(tuning.smaller, min_inner=16))
+
+
+def plan_tiles(
+    plan: Plan,
+    operands: Operands,
+    options: Options,
+    params: Params,
+    base: Config,
+    tiling: Tiling,
+    heads_per_block: int = 1,
+) -> tuple[Config, Schedule, BlockLists | None]:
+    """Return the config for a tiling, the order of its outer tiles, and the inner ones that each visits."""
+    cfg = replace(base, tile_outer=tiling.tile_outer, tile_inner=tiling.tile_inner)
+    schedule = swizzled_schedule(operands, options, plan.device, cfg, heads_per_block)
+    return cfg, schedule, plan_block_lists(plan, operands, options, params, schedule, cfg)
+
+
+def plan_gradients(
+    plan: Plan, operands: Operands, params: Params, base: Config, key_tiling: Tiling
+) -> tuple[Buffer, Buffer, Buffer, int]:
+    """Return dQ, dK and dV with their padding filled, and the query heads that a thread block sums over."""
+    cfg = replace(base, tile_outer=key_tiling.tile_outer, kv_outer=True)
+    heads_per_block = dkv_heads_per_block(operands, plan.device, cfg)
+    dq, (dk, dv) = plan.empty(operands.q.shape, operands.q.dtype), allocate_dk_dv(plan, operands, heads_per_block)
+    plan_fill_padding(plan, params, dq)
+    plan_fill_padding(plan, params, dk, dv, keys=True)
+    return dq, dk, dv, heads_per_block
+
+
+def dk_and_dv_fit(operands: Operands, cfg: Config) -> bool:
+    """Whether both accumulators fit in the registers together."""
+    return cfg.max_padded_dim * operands.q.dtype.itemsize <= 256
 
 
 def base_config(operands: Operands, options: Options, device: Device, tf32: bool) -> Config:
