@@ -1,9 +1,13 @@
 """`foveal.scaled_dot_product_attention` gives what PyTorch's gives."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import foveal
 from foveal.testing import assert_accurate
@@ -102,3 +106,36 @@ def test_numbers_may_be_tensors():
     options = {"scale": torch.tensor(0.3), "dropout_p": torch.tensor(0.0)}
     expected = torch.nn.functional.scaled_dot_product_attention(q, q, q, **options)
     torch.testing.assert_close(foveal.scaled_dot_product_attention(q, q, q, **options), expected)
+
+
+@on(CPU, TRITON)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_plain_training_adds_one_node_to_the_graph(target, transposed):
+    inputs = [t.transpose(1, 2) for t in target.qkv(2, 130, 150, 3)]
+    leaves = [(t if transposed else t.contiguous()).requires_grad_() for t in inputs]
+    out = foveal.scaled_dot_product_attention(*leaves, is_causal=True)
+    assert [node.variable for node, _ in out.grad_fn.next_functions] == leaves
+    assert out.stride() == leaves[0].stride()
+    for dout in torch.randn_like(out), torch.randn_like(out.mT.contiguous()).mT, out.new_ones(()).expand(out.shape):
+        found = with_gradients(foveal.scaled_dot_product_attention, *leaves, dout=dout, is_causal=True)
+        with_views = with_gradients(foveal.attention, *(t.transpose(1, 2) for t in leaves), dout=dout.transpose(1, 2),
+                                    causal=True, align="top_left")  # fmt: skip
+        torch.testing.assert_close(found, tuple(t.transpose(1, 2) for t in with_views))
+    out.mul_(2)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_plain_training_has_second_and_batched_derivatives(kv_heads):
+    leaves = [torch.randn(1, heads, 3, 4, dtype=torch.float64, requires_grad=True) for heads in (2, kv_heads, kv_heads)]
+    attend = partial(foveal.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    assert torch.autograd.gradcheck(attend, leaves, check_batched_grad=True, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(attend, leaves, check_fwd_over_rev=True, fast_mode=True)
+
+
+def test_a_checkpoint_may_be_recomputed_under_a_dispatch_mode():
+    query = torch.randn(2, 3, 5, 8, requires_grad=True)
+    out = checkpoint(foveal.scaled_dot_product_attention, query, query, query, use_reentrant=False)
+    with FlopCounterMode(display=False) as counter:
+        (found,) = torch.autograd.grad(out.sum(), query)
+    torch.testing.assert_close(found, torch.autograd.grad(pytorch_attention(query, query, query).sum(), query)[0])
+    assert counter.get_total_flops() > 0

@@ -36,6 +36,12 @@ def attend(operands: Operands, options: Options) -> tuple[Tensor, ...]:
     return (out, lse, dispatch.max_scores_of(stats)) if options.max_scores else (out, lse)
 
 
+def attend_keeping_stats(operands: Operands, options: Options) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the LSE and the statistics, for a caller that runs the backward pass itself."""
+    check_differentiable(operands)
+    return _forward(*flattened(operands, options, True))
+
+
 @fast_path
 def attend_into(out: Tensor, operands: Operands, options: Options) -> Any:
     """`out`, filled, and the other results of `attend`, all in the public layout."""

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from .._runtime import fast_path
 from .api import attention
+from .heads_first import try_training
 from .sequences import Packed
 
 
-@fast_path
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -29,6 +29,24 @@ def scaled_dot_product_attention(
     is boolean with True for visible, additive, or one of `torch.nn.attention.bias`'s causal biases. `is_causal`
     aligns the first query with the first key, and may be given with a mask.
     """
+    if not torch.compiler.is_compiling() and attn_mask is None and dropout_p == 0:
+        if (out := try_training(query, key, value, is_causal, scale, enable_gqa)) is not None:
+            return out
+    return translated(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+@fast_path
+def translated(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """The general path, which calls `attention`."""
     for name, tensor in ("query", query), ("key", key), ("value", value):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")

@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from .._attention import Packed, Paged, attention, explain, internal
 from .._attention.cache import attention_with_cache
-from .._attention.sdpa import scaled_dot_product_attention
+from .._attention.sdpa import scaled_dot_product_attention, translated
 
 
 class Call(NamedTuple):
@@ -95,7 +95,7 @@ def _counted(function: Callable[..., Any], name: str, describe: Describe) -> Cal
 
 def _naming_sdpa(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """The call to `attention` within is counted, with the name and the shapes that the program used."""
-    translate = inspect.unwrap(function)  # A cached call would skip `attention`.
+    translate = inspect.unwrap(translated)  # A cached call, or one for plain training, would skip `attention`.
 
     @functools.wraps(function)
     def wrapper(query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Any:
