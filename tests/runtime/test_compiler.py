@@ -84,19 +84,21 @@ def test_a_cache_that_cannot_be_written_is_named_and_tried_again(monkeypatch):
     assert compiler.compile_launches(launch, CARDS[80]) == [BINARY]
 
 
-@pytest.mark.skipif(triton_version() > (3, 7), reason="later Tritons have one ptxas for Hopper")
 def test_overlapping_compilations_each_get_their_ptxas():
-    usual, later, seen = triton.knobs.nvidia.ptxas.path, triton.knobs.nvidia.ptxas_blackwell.path, set()
+    from triton.backends.nvidia.compiler import get_ptxas
 
-    def work(unpipelined):
+    usual, seen = get_ptxas(90).version, set()
+
+    def work(swaps):
         for _ in range(20):
-            with assembler.assembler_for(90, unpipelined):
+            with assembler.assembler_for(90, unpipelined=swaps, warp_specialised=swaps):
                 threading.Event().wait(1e-3)
-                seen.add((unpipelined, triton.knobs.nvidia.ptxas.path))
+                seen.add((swaps, get_ptxas(90).version))
 
     threads = [threading.Thread(target=work, args=(n % 2 == 1,)) for n in range(4)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    assert seen == {(False, usual), (True, later)} and triton.knobs.nvidia.ptxas.path == usual
+    other = (triton.knobs.nvidia.ptxas_blackwell if triton_version() < (3, 8) else triton.knobs.nvidia.ptxas).version
+    assert seen == {(False, usual), (True, other)} and get_ptxas(90).version == usual != other

@@ -1,7 +1,10 @@
-"""Which ptxas assembles a kernel.
+"""Which ptxas assembles a kernel. Triton ships two, and for Hopper 12.9 is sometimes the better one.
 
-Where a loop's products are not pipelined, their operands take turns in one place in shared memory. If they differ in
-swizzling, ptxas 12.8 can use a descriptor before it has worked it out. Triton 3.6 and 3.7 ship 12.9 too.
+Triton 3.6 and 3.7 use 12.8. Where a loop's products are not pipelined, their operands take turns in one place in shared
+memory. If they differ in swizzling, 12.8 can use a descriptor before it has worked it out.
+
+Triton 3.9 uses 13.4, which spills in the main loops of the warp-specialised kernels. Like 12.8, 12.9 can overwrite the
+register operand of a `wgmma` that stays there round a loop, so those kernels keep none there.
 """
 
 import contextlib
@@ -15,21 +18,25 @@ from triton.backends.compiler import GPUTarget
 from .device import triton_version
 
 
+def _uses_the_older_ptxas() -> bool:
+    return triton_version() in ((3, 6), (3, 7))
+
+
 class _Choice:
     """Triton's setting is global, so compilations overlap only while they want the same ptxas."""
 
     def __init__(self) -> None:
         self._idle = threading.Condition()
-        self._users, self._later = 0, False
+        self._users, self._swapped = 0, False
         self._setting = contextlib.ExitStack()
 
     @contextlib.contextmanager
-    def held(self, later: bool) -> Iterator[None]:
+    def held(self, swapped: bool) -> Iterator[None]:
         with self._idle:
-            self._idle.wait_for(lambda: not self._users or self._later == later)
-            if later and not self._users:
-                self._choose_later()
-            self._users, self._later = self._users + 1, later
+            self._idle.wait_for(lambda: not self._users or self._swapped == swapped)
+            if swapped and not self._users:
+                self._swap()
+            self._users, self._swapped = self._users + 1, swapped
         try:
             yield
         finally:
@@ -39,18 +46,24 @@ class _Choice:
                     self._setting.close()
                     self._idle.notify_all()
 
-    def _choose_later(self) -> None:
+    def _swap(self) -> None:
         triton.compiler.make_backend(GPUTarget("cuda", 90, 32)).hash()  # which is cached, and must name the usual one
         self._setting.enter_context(triton.knobs.nvidia.scope())
-        triton.knobs.nvidia.ptxas = triton.knobs.nvidia.ptxas_blackwell.path
+        if _uses_the_older_ptxas():
+            triton.knobs.nvidia.ptxas = triton.knobs.nvidia.ptxas_blackwell.path
+        else:
+            triton.knobs.nvidia.ptxas_blackwell = triton.knobs.nvidia.ptxas.path
 
 
 _choice = _Choice()
 
 
 @contextlib.contextmanager
-def assembler_for(capability: int, unpipelined: bool) -> Iterator[dict[str, Any]]:
+def assembler_for(capability: int, unpipelined: bool, warp_specialised: bool) -> Iterator[dict[str, Any]]:
     """Within this, Triton uses the right ptxas, if it is also given the options that this yields."""
-    later = unpipelined and capability == 90 and triton_version() in ((3, 6), (3, 7))
-    with _choice.held(later):
-        yield {"ptx_version": 87} if later else {}
+    if _uses_the_older_ptxas():
+        swapped, ptx_version = unpipelined and capability == 90, 87
+    else:
+        swapped, ptx_version = warp_specialised and triton.knobs.nvidia.ptxas.version == "12.9", 88
+    with _choice.held(swapped):
+        yield {"ptx_version": ptx_version} if swapped else {}

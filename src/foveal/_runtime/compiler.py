@@ -90,7 +90,8 @@ def _compile(kernel: Any, signature: Signature, options: dict[str, Any], device:
     target = GPUTarget("cuda", device.capability, 32)
     try:
         source = _source_of(kernel, signature)
-        with assembler_for(device.capability, options.pop("unpipelined", False)) as more, _in_turn(source):
+        assembler = assembler_for(device.capability, options.pop("unpipelined", False), kernel.is_gluon())
+        with assembler as more, _in_turn(source):
             return triton.compile(source, target=target, options=options | more)
     except OSError as error:  # This is no fault of the kernel's, so no slower backend may take its place.
         raise OSError(
