@@ -220,18 +220,18 @@ def peeled_softmax(
     start = tl.program_id(0).to(tl.int64) * length
     body = tl.cdiv(start, TILE.vector) * TILE.vector
     body_length = (start + length - body).to(tl.int32) // TILE.vector * TILE.vector
-    lane = tl.arange(0, 2 * TILE.vector)[None, :]
+    lane = tl.arange(0, 32 * TILE.warps)  # One axis and one lane for each thread keep the ends to one register.
     ends = tl.where(lane < TILE.vector, body - 1 - lane, body + body_length + lane - TILE.vector)
-    inside = (ends >= start) & (ends < start + length)
+    inside = (lane < 2 * TILE.vector) & (ends >= start) & (ends < start + length)
     scores = tl.where(inside, tl.load(x + ends, inside).to(tl.float32) * pre_scale, -float("inf"))
-    row_max = _max_rows(scores)
-    row_sum = _sum_rows(_exp_scores(scores, row_max, scale_log2))
+    row_max = tl.full((1, 1), tl.max(scores), tl.float32)
+    row_sum = tl.full((1, 1), tl.sum(_exp_scores(scores, tl.max(scores), scale_log2)), tl.float32)
     count = tl.num_programs(0)
     rows, output, source = Rows(count, (count,), body_length, None, None, None), y + body, x + body
     row_max, row_scale = _loop_over_row(
         Matrix(output, (0,), 1), Matrix(source, (0,), 1), None, rows, row_max, row_sum, 0, pre_scale, scale_log2, TILE
     )
-    tl.store(y + ends, _exp_scores(scores, row_max, scale_log2) * row_scale, inside)
+    tl.store(y + ends, _exp_scores(scores, tl.max(row_max), scale_log2) * tl.max(row_scale), inside)
 
 
 @triton.jit
