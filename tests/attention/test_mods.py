@@ -68,6 +68,23 @@ def test_lists_hold_the_visible_tiles_and_mask_only_the_partial(target, name, kv
     assert [row[1 : 1 + row[0]] for row in block_lists(length, kv_outer, mask_mod=mask_mod)] == expected
 
 
+@on(INTERPRETER)
+@pytest.mark.parametrize("kv_outer", [False, True])
+def test_lists_skip_long_empty_ranges_and_lose_no_tile(target, kv_outer):
+    """One band ends on the first row of a range of 32 tiles, and another begins on the last row of one."""
+    length = 2304
+
+    def mask_mod(b, h, i, j):
+        outer, inner = (j, i) if kv_outer else (i, j)
+        return (inner == 1024 * (outer // 1152) + 1023) | ((inner - 2048).abs() < outer // 2048)
+
+    rows = torch.arange(length)
+    visible = mask_mod(0, 0, rows[:, None], rows)
+    tiles = (visible.T if kv_outer else visible).reshape(-1, 128, length // 32, 32).any(3).any(1)
+    expected = [[2 * n + 1 for n in row.nonzero()[:, 0].tolist()] for row in tiles]
+    assert [row[1 : 1 + row[0]] for row in block_lists(length, kv_outer, mask_mod=mask_mod)] == expected
+
+
 def block_lists(length, kv_outer, **keywords):
     from dataclasses import replace
 

@@ -5,6 +5,7 @@ A list holds its length, then an entry for each block: twice the block's number,
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import torch
 import triton
@@ -84,7 +85,9 @@ def plan_block_lists(
         plan.launch(build_block_lists, (total,), block_lists, params, schedule, cfg, num_warps=8)
         return block_lists
     block_lists, rows = block_lists._replace(capacity=length), next_power_of_2(cfg.tile_outer)
-    cfg = replace(common_config(cfg), score_mod=None, mask_bounds=bounds_function(function.graph, cfg.pack_gqa > 1))
+    bounds = partial(bounds_function, function.graph, cfg.pack_gqa > 1)
+    range_bounds = bounds("q_idx" if cfg.kv_outer else "kv_idx")
+    cfg = replace(common_config(cfg), score_mod=None, mask_bounds=bounds(), range_bounds=range_bounds)
     params = params._replace(score_mod=None)
     plan.launch(build_mod_lists, (total,), block_lists, params, schedule, rows, cfg, num_warps=8)
     return block_lists

@@ -1,7 +1,7 @@
 """Block lists for a mask function or a block mask. They are built in each call, so they are never stale.
 
-Interval arithmetic shows most tiles to be empty or full, many at a time. The function is evaluated on the scores of
-only the rest, and not even there if a block mask has done so.
+Interval arithmetic first shows long ranges of tiles to be empty, and then most other tiles to be empty or full. The
+function is evaluated on the scores of only the rest, and not even there if a block mask has done so.
 
 A list has a capacity, which keeps memory linear in the length. If it overflows, its last entry stands for a run of
 masked blocks that ends at the last visible one.
@@ -11,12 +11,22 @@ import triton
 import triton.language as tl
 
 from .block_table import EMPTY, FULL, PARTIAL
-from .mask import BlockRange, Positions, apply_mask, block_at, block_list_offset, load_block_state, local_block_range
+from .mask import (
+    NEVER,
+    BlockRange,
+    Positions,
+    apply_mask,
+    block_at,
+    block_list_offset,
+    load_block_state,
+    local_block_range,
+)
 from .records import BlockLists, Params, Schedule
 from .seqlen import SeqlenInfo, get_seqlen_info
 from .tile_scheduler import WorkTile, get_work_tile
 
 AT_ONCE = tl.constexpr(32)  # inner tiles
+RANGES = tl.constexpr(256)
 
 
 @triton.jit
@@ -68,6 +78,30 @@ def _bounded_states(
 
 
 @triton.jit
+def _visible_ranges(
+    firsts: tl.tensor,
+    blocks: BlockRange,
+    rows: tl.tuple,
+    first_head: tl.tensor,
+    seqlen: SeqlenInfo,
+    params: Params,
+    cfg: tl.constexpr,
+) -> tl.tensor:
+    """Return `firsts`, the first steps of ranges of AT_ONCE tiles, with NEVER where a range is sure to be empty."""
+    lasts = tl.minimum(firsts + AT_ONCE, blocks.count) - 1
+    low = block_at(blocks, firsts, None, cfg)[0].to(tl.int64)
+    high = block_at(blocks, lasts, None, cfg)[0].to(tl.int64) + cfg.tile_inner - 1
+    outer, head = rows[0][None, :], first_head if cfg.pack_gqa == 1 else rows[1][None, :]
+    if cfg.kv_outer:
+        query, key = (low + seqlen.trimmed, high + seqlen.trimmed), outer
+    else:
+        query, key = outer + seqlen.trimmed, (low, high)
+    any_state = (low * 0 + EMPTY, low * 0 + FULL)
+    possibly = cfg.range_bounds(any_state, seqlen.seq_idx, head, query, key, params.mask_mod)[1]
+    return tl.where((firsts < blocks.count) & (possibly > 0), firsts, NEVER)
+
+
+@triton.jit
 def _exact_state(
     start: tl.tensor, rows: tl.tuple, first_head: tl.tensor, seqlen: SeqlenInfo, params: Params, cfg: tl.constexpr
 ) -> tl.tensor:
@@ -115,16 +149,22 @@ def build_mod_lists(
     blocks = local_block_range(work.block * cfg.tile_outer, cfg.tile_outer, seqlen, params.local, cfg)
     entries = block_lists.lists + block_list_offset(block_lists, work, first_head, params.seqlens, cfg)
     count, run_start, run_end = 0, 0, 0
-    for first in range(0, blocks.count, AT_ONCE):
-        numbers, states = _states(first + tl.arange(0, AT_ONCE), blocks, rows, first_head, seqlen, params, cfg)
-        visible = states != EMPTY
-        places = count + tl.cumsum(visible.to(tl.int32), 0)
-        begins_run = visible & (places == block_lists.capacity)
-        needs_mask = (states == PARTIAL) | begins_run
-        tl.store(entries + places, numbers * 2 + needs_mask.to(tl.int32), visible & (places <= block_lists.capacity))
-        count = tl.max(places)
-        run_start += tl.max(tl.where(begins_run, numbers, 0))
-        run_end = tl.maximum(run_end, tl.max(tl.where(visible, numbers, 0)))
+    for base in range(0, blocks.count, RANGES * AT_ONCE):
+        ranges = _visible_ranges(base + AT_ONCE * tl.arange(0, RANGES), blocks, rows, first_head, seqlen, params, cfg)
+        first = tl.min(ranges)
+        while first < NEVER:
+            numbers, states = _states(first + tl.arange(0, AT_ONCE), blocks, rows, first_head, seqlen, params, cfg)
+            visible = states != EMPTY
+            places = count + tl.cumsum(visible.to(tl.int32), 0)
+            begins_run = visible & (places == block_lists.capacity)
+            needs_mask = (states == PARTIAL) | begins_run
+            tl.store(
+                entries + places, numbers * 2 + needs_mask.to(tl.int32), visible & (places <= block_lists.capacity)
+            )
+            count = tl.max(places)
+            run_start += tl.max(tl.where(begins_run, numbers, 0))
+            run_end = tl.maximum(run_end, tl.max(tl.where(visible, numbers, 0)))
+            first = tl.min(tl.where(ranges > first, ranges, NEVER))
     if count == 0:  # List one fully masked block, for kernels whose main loop runs at least once.
         tl.store(entries + 1, 1)
     tl.store(entries, tl.where(count > block_lists.capacity, block_lists.capacity + run_end - run_start, count))

@@ -57,7 +57,7 @@ def clamp_index(index: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def scatter_add(sums: tl.tensor, offset: tl.tensor, values: tl.tensor) -> None:
+def scatter_add(sums: tl.tensor, offset: tl.tensor, values: tl.tensor, BUCKETS: tl.constexpr) -> None:
     """Add (M, N) values to `sums[offset]`. Those that are sure to share an address are summed first."""
     if len(offset.shape) == 0:
         tl.atomic_add(sums + offset, tl.sum(values), sem="relaxed")
@@ -66,8 +66,11 @@ def scatter_add(sums: tl.tensor, offset: tl.tensor, values: tl.tensor) -> None:
             values = tl.sum(values, 0, keep_dims=True)
         if offset.shape[1] == 1:
             values = tl.sum(values, 1, keep_dims=True)
-        first = tl.min(offset)
-        if first == tl.max(offset):  # Far from the diagonal, a whole tile lies in one bucket of relative positions.
-            tl.atomic_add(sums + first, tl.sum(values), sem="relaxed")
+        if not BUCKETS:
+            tl.atomic_add(sums + offset, values, values != 0, sem="relaxed")
+        elif tl.min(offset) == tl.max(
+            offset
+        ):  # Far from the diagonal, a tile lies in one bucket of relative positions.
+            tl.atomic_add(sums + tl.min(offset), tl.sum(values), sem="relaxed")
         else:
             tl.atomic_add(sums + offset, values, values != 0, sem="relaxed")

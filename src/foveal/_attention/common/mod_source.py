@@ -49,6 +49,7 @@ _APPROXIMATIONS = {
     "log2": "mod_math.fast_log2({0})",
     "tanh": "mod_math.tanh({0}, True)",
 }
+_LINEAR = {*INPUTS, "constant", "integer", "cast", "add", "sub", "neg", "abs"}
 _INTERVAL_RULES = {op: op for op in ("add", "sub", "mul", "neg", "minimum", "maximum", "lt", "le", "eq", "ne", "where")}
 _BOOLEAN_RULES = {"and": "minimum", "or": "maximum", "xor": "ne"}
 _DIVISION_RULES = {"floordiv": "quotient", "floormod": "remainder"}
@@ -79,8 +80,9 @@ def gradient_function(text: str, slots: tuple[int, ...], fast: bool, of_slope: b
         node, offset = found.graph.nodes[load], "tl.cast(0, tl.int64)"
         for axis, index in enumerate(_clamped(node, [f"v{arg}" for arg in node.args])):
             offset = f"({offset}) * {_tensor(node)}.sizes[{axis}] + {index}"
+        buckets = any(found.graph.nodes[i].op not in _LINEAR for i in found.graph.needed_for(node.args))
         values = f"tl.where(visible, ds * v{loads[load]}, 0.0)"
-        lines.append(f"mod_math.scatter_add(sums[{slots.index(node.detail)}], {offset}, {values})")
+        lines.append(f"mod_math.scatter_add(sums[{slots.index(node.detail)}], {offset}, {values}, {buckets})")
     return _jit("captured_gradients", f"score, {_INDICES}, captured, ds, visible, sums", lines or ["pass"])
 
 
@@ -92,15 +94,18 @@ def mask_function(graph: Graph) -> Any:
 
 
 @functools.cache
-def bounds_function(graph: Graph, heads_share_tiles: bool) -> Any:
+def bounds_function(graph: Graph, heads_share_tiles: bool, as_interval: str = "block") -> Any:
     """`f(block, b, h, q_idx, kv_idx, captured)` gives the interval of the mask in each of some tiles.
 
     `block` is an interval, and each index a scalar or (tiles, positions). What depends on only the queries or only
     the keys is computed for each position, which is cheap. Intervals take over where the two sides meet.
+
+    The index that `as_interval` names is an interval too. The result is then looser, but costs the same for any range.
     """
     query_side = {"q_idx", "h"} if heads_share_tiles else {"q_idx"}
     inputs, needed, writer = graph.inputs(), graph.needed_for([graph.result]), _Writer(graph)
-    mixed = [i for i in needed if "block" in inputs[i] or ("kv_idx" in inputs[i] and inputs[i] & query_side)]
+    given = {"block", as_interval}
+    mixed = [i for i in needed if inputs[i] & given or ("kv_idx" in inputs[i] and inputs[i] & query_side)]
     used = {graph.result}.union(*(graph.nodes[index].args for index in mixed)) - set(mixed)
     lines = list(writer.lines(used))
     for index in sorted({*used, *mixed}):
@@ -145,8 +150,8 @@ class _Writer:
         args, kinds = [f"r{arg}" for arg in node.args], [self.nodes[arg].kind for arg in node.args]
         if FLOAT in kinds:
             return "intervals.unknown()"
-        if node.op in ("block", "cast"):
-            return args[0] if args else "block"
+        if node.op == "cast" or node.op in INPUTS:
+            return args[0] if args else node.op
         rules = {**_INTERVAL_RULES, "abs": "absolute", **(_BOOLEAN_RULES if node.kind == BOOL else {})}
         if node.op in _DIVISION_RULES and self._positive_divisor(node) in range(1, 2**31):
             rules = _DIVISION_RULES

@@ -26,11 +26,12 @@ class Config:
     fast_tanh: bool = False
     interpreted: bool = False  # Triton's interpreter runs no inline PTX
     precision: str = "ieee"  # of fp32 matrix products
-    score_mod: Any = None  # this and the next four are generated functions: see mod_source.py
+    score_mod: Any = None  # this and the next five are generated functions: see mod_source.py
     captured_gradients: Any = None
     captured_gradients_of_slope: Any = None
     mask_mod: Any = None
     mask_bounds: Any = None
+    range_bounds: Any = None
     unit_slope: bool = False  # the score function only adds to the score
     has_mask_mod: bool = False
     block_size: tuple[int, ...] = ()  # the queries and keys of a block mask's blocks
