@@ -180,9 +180,6 @@ class Launch(NamedTuple):
 
 def _launch_of(cfg: Config) -> Launch:
     """Latency bounds the combine. Tall tiles need many thread blocks to hide it, and short ones many loads in each."""
-    if cfg.v_dim_chunks == (512,):
-        # Two warps span a row, so a thread holds all the lanes. Triton's sum across warps is full of bank conflicts.
-        return Launch(4, 2, 1)
     if cfg.tile_outer >= 128 and cfg.v_dim <= 128:
         return Launch(8, 4, 2)
     return Launch(4, 4, 4 if cfg.v_dim <= 256 else 1)
@@ -194,6 +191,7 @@ def plan_combine(
     """Give a Schedule with its number of `splits`, or a WorkTable."""
     cfg, pdl = replace(common_config(cfg), tile_inner=0, page_size=0, fused_exp=False), supports_pdl(plan.device)
     if isinstance(schedule, WorkTable):
+        # In one chunk a row spans all the warps. Triton's sum across warps would be full of bank conflicts.
         cfg = replace(cfg, v_dim_chunks=(512,)) if cfg.v_dim == 512 else cfg
         blocks_per_sm, warps, unroll = _launch_of(cfg)
         plan.launch(
