@@ -15,6 +15,11 @@ from .targets import CPU, FULL, HOPPER, INTERPRETER, KERNELS, TRITON, on
 
 VARIANTS = {variant.name: variant for variant in (*PLAIN, *COVERING, *WIDE)}
 ON_A_GPU = VARIANTS if FULL else ("causal128", "cover6", "cover0", "fp32")
+FOR_HOPPER = (
+    VARIANTS["plain64"],
+    VARIANTS["causal128"],
+    Variant("local96x32", torch.float16, 96, "padded", "window sink_tokens chunk alibi sink_logits", v_dim=32),
+)
 SMALL = Size(21, 67, 30, 9, 3, 60, batch=1, heads=2)
 
 
@@ -43,6 +48,27 @@ def test_the_kernels(target, name):
     for size in sizes_of(VARIANTS[name])[:6]:
         q, k, v, options = build(VARIANTS[name], size, target.device)
         assert_derivatives_accurate(target.attention, q, k, v, **options)
+
+
+@on(HOPPER)
+@pytest.mark.parametrize("variant", FOR_HOPPER, ids=lambda variant: variant.name)
+def test_the_hopper_kernel_of_forward_mode(target, variant):
+    for size in sizes_of(variant)[:7]:
+        q, k, v, options = build(variant, size, target.device)
+        assert_derivatives_accurate(target.attention, q, k, v, **options)
+
+
+@on(CPU, *KERNELS)
+@pytest.mark.parametrize("moving", range(3))
+def test_a_missing_tangent_is_zero(target, moving):
+    inputs = target.qkv(2, 200, 300, 4, 64)
+    tangents = tuple(torch.randn_like(x) if i == moving else torch.zeros_like(x) for i, x in enumerate(inputs))
+
+    def attend(x):
+        return target.attention(*inputs[:moving], x, *inputs[moving + 1 :])
+
+    found = torch.func.jvp(attend, (inputs[moving],), (tangents[moving],))
+    assert all(map(torch.equal, found, torch.func.jvp(target.attention, tuple(inputs), tangents)))
 
 
 @on(CPU, INTERPRETER, *KERNELS)

@@ -217,3 +217,13 @@ def test_fp8_sums_keep_their_size(target, dim, keys):
     assert (out / exact - 1).abs().max() < 0.01
     # Q K^T is still summed in the short accumulator, where each of its `dim` products can lose 2^-14 of the score.
     assert (lse - exact_lse).abs().max() < dim * 2**-14 * (exact_lse - math.log(keys)).max()
+
+
+@on(CPU, *KERNELS)
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("queries", "keys"), [(1501, 1501), (301, 2001), (1201, 401)])
+def test_alibi_of_any_steepness_and_sign(target, causal, queries, keys):
+    """The Hopper kernel begins at the diagonal, where the scores peak unless a slope is negative."""
+    q, k, v = target.qkv(2, queries, keys, 6, 128)
+    slopes = torch.tensor([0.0, 2**-8, 0.7, 30.0, -0.01, -0.5], device=target.device)
+    target.check(q, k + 0.5, v + 1, causal=causal, alibi_slopes=slopes)

@@ -37,10 +37,11 @@ def test_persistent_kernels_leave_the_margin(sm_margin, blocks):
     assert {launch.arguments["cfg"].shares_gpu for launch in (*training, decoding)} == {sm_margin is not None}
 
 
-def test_on_a_shared_gpu_every_tile_comes_from_the_counter():
-    assert persistent_launches(*STEP)[0].arguments["counter"] is None
-    for inputs in STEP, [meta(1, 128, 2, 128)] * 3:
-        assert all(launch.arguments["counter"] is not None for launch in persistent_launches(*inputs, sm_margin=0))
+def test_long_tiles_and_all_on_a_shared_gpu_come_from_the_counter():
+    small = [meta(1, 128, 2, 128)] * 3
+    assert persistent_launches(*small)[0].arguments["counter"] is None
+    for launch in *persistent_launches(*STEP), *persistent_launches(*small, sm_margin=0):
+        assert launch.arguments["counter"] is not None
 
 
 def test_on_a_shared_gpu_one_more_wave_costs_little():

@@ -2,7 +2,7 @@
 
 import torch
 
-from foveal._attention.backends import BACKENDS, TRITON_HIGHER_ORDER
+from foveal._attention.backends import BACKENDS, HOPPER, TRITON_HIGHER_ORDER
 from foveal._attention.options import normalise
 from foveal._attention.problem import BackwardInputs, DualResult, Tangents
 from foveal._runtime import plan_for
@@ -39,6 +39,11 @@ def plans_of(backend, card, q, k, v, backward=True, **keywords):
     if backward:
         bias_grad = operands.bias is not None
         yield "backward", plan_for(card, passes("backward"), operands, options, inputs, bias_grad, False)
+
+
+def hopper_jvp_plan(card, q, k, v, **keywords):
+    operands, options, _ = _records(q, k, v, **keywords)
+    return plan_for(card, HOPPER.function("jvp"), operands, options, Tangents(*operands[:5]), False)
 
 
 def higher_order_plans_of(card, q, k, v, **keywords):

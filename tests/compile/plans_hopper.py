@@ -9,28 +9,31 @@ from foveal._bench.contention import plan_hold
 from foveal._runtime import plan_for, triton_version
 
 from . import sass
-from .attention import every_feature, integers, plans_of
+from .attention import every_feature, hopper_jvp_plan, integers, plans_of
 from .cards import CARDS, EVERY_KERNEL, dump, meta
 
 # The most loads and stores of local memory in a main loop, under each of these Tritons. Any other kernel may have none.
 BUDGETED_TRITONS = (3, 6), (3, 9)
 SPILLS = {
-    "dim 64, forward": (0, 12),
-    "dim 64, backward": (15, 23),
-    "dim 128, backward": (0, 3),
-    "dim 256, backward": (0, 5),
-    "every feature, backward": (165, 114),
-    "a block mask and a score function, forward": (14, 35),
-    "a block mask and a score function, backward": (13, 51),
+    "dim 64, backward": (9, 2),
+    "dim 64, jvp": (0, 4),
+    "dim 128, jvp": (0, 2),
+    "every feature, backward": (134, 89),
+    "a block mask and a score function, forward": (14, 2),
+    "a block mask and a score function, backward": (15, 34),
 }
 
 
 def checked_plans(label, q, k, v, **options):
     for direction, plan in plans_of("hopper", CARDS[90], q, k, v, **options):
-        yield f"{label}, {direction}", plan
-        for binary in plan.compile():
-            if binary.name.startswith("hopper"):
-                _check_machine_code(dump(binary, "-sass"), SPILLS.get(f"{label}, {direction}", (0, 0)))
+        yield from _checked(f"{label}, {direction}", plan)
+
+
+def _checked(label, plan):
+    yield label, plan
+    for binary in plan.compile():
+        if binary.name.startswith("hopper"):
+            _check_machine_code(dump(binary, "-sass"), SPILLS.get(label, (0, 0)))
 
 
 def _check_machine_code(code, budgets):
@@ -50,6 +53,10 @@ def plans():
         yield from checked_plans(f"dim {dim}", q, q, q, causal=dim != 64)
     if not EVERY_KERNEL:
         return
+
+    for dim in 64, 128:
+        q = meta(4, 4096, 8, dim)
+        yield from _checked(f"dim {dim}, jvp", hopper_jvp_plan(CARDS[90], q, q, q, causal=dim != 64))
 
     fp8 = meta(4, 4096, 8, 128, dtype=torch.float8_e4m3fn)
     yield from checked_plans("fp8", fp8, fp8, fp8, backward=False)

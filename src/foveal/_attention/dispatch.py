@@ -23,7 +23,7 @@ from .._runtime import (
 )
 from .._runtime.placeholder import as_meta
 from .backends import BACKENDS, HOPPER, TORCH, TORCH_HIGHER_ORDER, TRITON, TRITON_HIGHER_ORDER
-from .backends.hopper.support import is_mappable, suits_model
+from .backends.hopper.support import is_mappable, suits_model, takes_jvp
 from .choice import Explanation
 from .mods.functions import check_captured
 from .problem import BackwardInputs, Call, DualResult, Gradients, Operands, Options, Result, Tangents, stats_planes
@@ -124,7 +124,10 @@ def jvp(operands: Operands, options: Options, tangents: Tangents) -> DualResult:
     backend = _higher_order_backend(operands, options)
     if not backend.launches_kernels:
         return backend.run("jvp", empty_dual_result, operands, options, tangents)
-    return _launch(backend, "jvp", operands, options, _with_dense_rows(tangents))
+    call, tangents = Call(operands, options, True), _with_dense_rows(tangents)
+    if _backend_of(call) is HOPPER and takes_jvp(*buffers_of(operands.q.plan, (call, tangents))):
+        return _launch(HOPPER, "jvp", operands, options, tangents, fallback=backend)
+    return _launch(backend, "jvp", operands, options, tangents)
 
 
 def hvp(
@@ -205,7 +208,14 @@ def _named_backend(call: Call, device: Device) -> str:
     return HOPPER.name if suits_model(call.operands, device) else TRITON.name
 
 
-def _launch(backend: Backend[Call], name: str, operands: Operands, options: Options, *args: Any) -> Any:
+def _launch(
+    backend: Backend[Call],
+    name: str,
+    operands: Operands,
+    options: Options,
+    *args: Any,
+    fallback: Backend[Call] = TRITON,
+) -> Any:
     try:
         with operands.q.plan.attempt():
             return backend.run(name, None, operands, options, *args, _uses_tf32(operands))
@@ -213,7 +223,7 @@ def _launch(backend: Backend[Call], name: str, operands: Operands, options: Opti
         if options.backend or options.batch_invariant or backend is not HOPPER:
             raise
         _warn_of_fallback()
-        return _launch(backend_for([TRITON], Call(operands, options)), name, operands, options, *args)
+        return _launch(backend_for([fallback], Call(operands, options)), name, operands, options, *args)
 
 
 def _compile_backward(backend: Backend[Call], device: Device, call: Call, tf32: bool) -> None:

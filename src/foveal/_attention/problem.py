@@ -189,6 +189,17 @@ class DualResult(NamedTuple):
     lse_tangent: Any
 
 
+def has_very_long_rows(operands: Operands, options: Options) -> bool:
+    """A 16-bit MMA truncates its fp32 sum, so O loses about 2^-27 of itself for each key. Does that reach half an ulp?
+
+    In serving, the shapes give only a cache's capacity, and the longest rows are split.
+    """
+    if options.batch_invariant or is_serving(operands, options):
+        return False
+    keys = minimum(longest_sequence(operands, options), most_keys_seen(operands, options))
+    return keys > int(torch.finfo(operands.q.dtype).eps * 2**26)
+
+
 def stats_planes(options: Options, keep_stats: bool) -> int:
     return 2 * keep_stats + options.max_scores
 

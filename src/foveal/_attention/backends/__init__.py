@@ -1,4 +1,4 @@
-"""Attention's backends. Each has the passes `forward` and `backward`."""
+"""Attention's backends. Each has the passes `forward` and `backward`, and `hopper` has `jvp` for some calls."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from .triton.support import TRITON
 
 BACKENDS = (HOPPER, TRITON, TORCH)
 
-# These two have the passes `jvp`, `hvp` and `captured_hvp`. `triton` serves `hopper` too.
+# These two have the passes `jvp`, `hvp` and `captured_hvp`. `triton` serves the other calls of `hopper` too.
 _HIGHER_ORDER_FEATURES = frozenset({
     "bias", "sink_logits", "mask", "alibi_slopes", "dropout_keys",
     "cu_seqlens_q", "cu_seqlens_k", "q_lengths", "k_lengths", "k_start",

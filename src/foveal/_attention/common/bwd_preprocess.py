@@ -31,6 +31,7 @@ from .tile_scheduler import get_work_tile, make_schedule
 STATS_PADDING = tl.constexpr(128)
 COMPACT_PADDING = tl.constexpr(4)  # TMA starts each box on a multiple of 16 bytes.
 SLICE = tl.constexpr(32)
+FLAG_WORDS = tl.constexpr(4)
 LARGEST_LSE_LOG2 = tl.constexpr(1024.0)  # up to here, the ulp of lse_log2 in fp32 is at most an eighth of P's in fp16
 
 
@@ -41,6 +42,13 @@ class RowVector(NamedTuple):
     batch: int
     head: int
     row: int
+
+
+class Flags(NamedTuple):
+    """Words of int32 that the persistent kernels start from: `needs_max`, and then their tile counters."""
+
+    words: tl.tensor
+    is_reset: int  # Otherwise this kernel zeroes the counters, and sets `needs_max` whatever the scores are.
 
 
 @triton.jit
@@ -113,7 +121,7 @@ def bwd_preprocess(
     dlse: RowVector,
     saved: RowOutputs,
     row_stats: RowStats,
-    needs_max: tl.tensor,
+    flags: Flags,
     dsink_partials: tl.tensor,
     params: Params,
     schedule: Schedule,
@@ -123,6 +131,9 @@ def bwd_preprocess(
     """Write the statistics of SLICE queries, zero their dQ accumulator, and write their part of the sink's gradient."""
     if PDL:
         pdl_wait_and_launch()
+    if flags is not None:
+        word = tl.arange(0, FLAG_WORDS)
+        tl.store(flags.words + word, (word == 0).to(tl.int32), (flags.is_reset == 0) & (tl.program_id(0) == 0))
     SLICES: tl.constexpr = STATS_PADDING // SLICE
     index, part = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES
     work = get_work_tile(index, schedule, params.seqlens, cfg)
@@ -142,10 +153,10 @@ def bwd_preprocess(
             saved_max = tl.where(empty, 0.0, lse / params.score.softmax_scale)
             log_sum = tl.where(empty, float("inf"), 0.0)
         row_max = saved_max
-        if needs_max is not None:
+        if flags is not None and cfg.fused_exp:
             large = tl.abs(saved_max) * (params.score.softmax_scale * LOG2E) > LARGEST_LSE_LOG2
             row_max = tl.where(large, saved_max, 0.0)
-            tl.store(needs_max + query * 0, 1, large)
+            tl.store(flags.words + query * 0, 1, large)
         pointers = row_stats.base + row_stats_offset(row_stats, work.head, seqlen, params) + query
         lse_log2 = log_sum + (saved_max - row_max) * (params.score.softmax_scale * LOG2E)
         planes: tl.tuple = (row_max, lse_log2, tl.where(log_sum == float("inf"), 0.0, delta))
@@ -177,7 +188,7 @@ def plan_bwd_preprocess(
     params: Params,
     cfg: Config,
     accumulates_dq: bool = False,
-    needs_max: Buffer | None = None,
+    flags: Flags | None = None,
 ) -> tuple[RowStats, Buffer | None]:
     """Return the statistics, and the partial sums of the sink logits' gradient, `(parts, H)`."""
     batch, heads, _ = operands.lse_shape
@@ -197,9 +208,7 @@ def plan_bwd_preprocess(
     saved = RowOutputs(*map(_row_vector, (inputs.lse, *stats)))
     tensors = (view(inputs.out), view(inputs.dout), _row_vector(inputs.dlse), saved, row_stats)
     pdl = supports_pdl(plan.device)
-    plan.launch(
-        bwd_preprocess, (blocks,), *tensors, needs_max, dsink_partials, params, schedule, cfg, pdl, launch_pdl=pdl
-    )
+    plan.launch(bwd_preprocess, (blocks,), *tensors, flags, dsink_partials, params, schedule, cfg, pdl, launch_pdl=pdl)
     return row_stats, dsink_partials
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..._runtime import Buffer, Device, Divisible, Int64, Plan, Stride, minimum, next_power_of_2
+from ..._runtime import Buffer, Device, Divisible, Int64, Plan, Stride, next_power_of_2
 from ..dropout import keep_gain, keep_threshold
 from ..mods.derivatives import differentiated
 from ..mods.functions import Function, mask_function, score_function
@@ -16,9 +16,7 @@ from ..problem import (
     Operands,
     Options,
     Result,
-    is_serving,
-    longest_sequence,
-    most_keys_seen,
+    has_very_long_rows,
     scale_before_tanh,
     stats_planes,
 )
@@ -40,6 +38,7 @@ from .records import (
 )
 
 VERY_SHORT = 16  # queries, on average
+SMALLEST_DIVISOR = 2.0**-16  # of ALiBi's slopes, which must stay far from overflowing
 TINY = 1e-30  # A smaller softmax_scale could round to zero, and turn a masked score, -inf, into NaN.
 
 
@@ -74,7 +73,7 @@ def make_config(
         page_size=0 if operands.page_table is None else operands.k.shape[1],
         fused_exp=narrow and bounded and abs(options.scale) >= TINY and not _needs_true_scores(operands, options),
         max_offset=8.0 if fp8 else 0.0,
-        two_level=fp8 or (narrow and _has_very_long_rows(operands, options)),
+        two_level=fp8 or (narrow and has_very_long_rows(operands, options)),
         fast_tanh=narrow and not device.interpreted,
         interpreted=device.interpreted,
         precision=precision,
@@ -139,24 +138,18 @@ def allocate_dk_dv(plan: Plan, operands: Operands, heads_per_block: int) -> tupl
     return dk, dv
 
 
-def _has_very_long_rows(operands: Operands, options: Options) -> bool:
-    """A 16-bit MMA truncates its fp32 sum, so O loses about 2^-27 of itself for each key. Does that reach half an ulp?
-
-    In serving, the shapes give only a cache's capacity, and the longest rows are split.
-    """
-    if options.batch_invariant or is_serving(operands, options):
-        return False
-    keys = minimum(longest_sequence(operands, options), most_keys_seen(operands, options))
-    return keys > int(torch.finfo(operands.q.dtype).eps * 2**26)
-
-
 def _has_very_short_sequences(operands: Operands) -> bool:
     return operands.cu_seqlens_q is not None and operands.q.shape[1] < VERY_SHORT * operands.sequences
 
 
 def _needs_true_scores(operands: Operands, options: Options) -> bool:
-    """Otherwise the scale is left to the softmax's exponent."""
-    return operands.bias is not None or operands.alibi_slopes is not None or bool(options.score_mod)
+    """Otherwise the scale is left to the softmax's exponent, and ALiBi's slopes are divided by it."""
+    if operands.bias is not None or options.score_mod:
+        return True
+    if operands.alibi_slopes is None:
+        return False
+    descaled = operands.q_descale is not None or operands.k_descale is not None
+    return descaled or options.softcap > 0 or not SMALLEST_DIVISOR <= options.scale <= math.log(2)
 
 
 def _score_params(operands: Operands, options: Options) -> ScoreParams:

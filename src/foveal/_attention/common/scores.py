@@ -64,28 +64,34 @@ def apply_softcap(acc_s: tl.tensor, scales: Scales, params: Params, cfg: tl.cons
 
 @triton.jit
 def apply_bias(
-    x: tl.tensor, staged_bias: tl.tensor, pos: Positions, seqlen: SeqlenInfo, scales: Scales, params: Params
+    x: tl.tensor,
+    staged_bias: tl.tensor,
+    pos: Positions,
+    seqlen: SeqlenInfo,
+    scales: Scales,
+    params: Params,
+    distance: tl.tensor = None,
 ) -> tl.tensor:
     """Scale the result of `apply_softcap`, and add the bias and ALiBi. The scores still lack `softmax_scale`.
 
-    The bias is loaded from global memory, unless the caller passes its (M, N) tile as `staged_bias`.
+    The bias is loaded from global memory, unless the caller passes its (M, N) tile as `staged_bias`. The caller may
+    also have a cheaper way to ALiBi's `distance`, of either sign.
     """
     pre_scale = scales.pre_scale if params.score.softcap is None else params.score.softcap
     if staged_bias is not None:
         x = tl.fma(x, pre_scale, staged_bias.to(tl.float32))
     elif params.score.bias is not None:
         x = tl.fma(x, pre_scale, load_score_tensor(params.score.bias, pos, seqlen, params.seqlens).to(tl.float32))
-    elif (
-        params.score.alibi_slopes is not None
-        or params.score_mod is not None
-        or (params.score.pre_scale is not None and params.score.softcap is None)
+    elif params.score.pre_scale is not None and (
+        params.score.softcap is None or params.score.alibi_slopes is not None or params.score_mod is not None
     ):
         x *= pre_scale
     if params.score.alibi_slopes is not None:
         slopes = params.score.alibi_slopes
         slope = tl.load(slopes.base + seqlen.seq_idx * slopes.stride + pos.head * slopes.column_stride).to(tl.float32)
-        distance = tl.abs((pos.query + seqlen.diagonal).to(tl.float32) - pos.key.to(tl.float32))
-        x = tl.fma(distance, -slope, x)
+        if distance is None:
+            distance = (pos.query + seqlen.diagonal).to(tl.float32) - pos.key.to(tl.float32)
+        x = tl.fma(tl.abs(distance), slope * (-1 / scales.softmax_scale), x)
     return x
 
 

@@ -40,7 +40,8 @@ def try_sdpa(
             reason = str(error)
         else:
             # PyTorch lays its output out like the query, and programs rely on that when they call `view`.
-            return out if query.ndim > 2 and query.stride(-3) < query.stride(-2) else out.contiguous()
+            strides = query.stride()
+            return out if len(strides) > 2 and strides[-3] < strides[-2] else out.contiguous()
     _report.declined("scaled_dot_product_attention", query, key, reason)
     return None
 
@@ -54,7 +55,7 @@ def why_not(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = Non
     if not (flash_sdp_enabled() or mem_efficient_sdp_enabled() or cudnn_sdp_enabled()):
         return "sdpa_kernel asks for the math backend"
     if query.is_cuda and query.ndim and value.ndim:
-        return missing_kernel(query.device, query.dtype, int(query.size(-1)), int(value.size(-1)))
+        return missing_kernel(query.device, query.dtype, int(query.shape[-1]), int(value.shape[-1]))
     return None if query.is_cpu else f"foveal has no kernel for tensors on {query.device.type}"
 
 

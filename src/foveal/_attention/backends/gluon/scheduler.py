@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from ...._runtime import Buffer, Plan
 from ...._runtime.gluon import warpgroup_barrier
 from ...._runtime.pdl import pdl_wait, pdl_wait_and_launch
+from ...common.bwd_preprocess import FLAG_WORDS
 from ...common.equal_shares import has_equal_shares, work_tile_from_share
 from ...common.records import Schedule, SeqlenParams, WorkTable
 from ...common.tile_scheduler import Split, WorkTile, get_work_tile
@@ -16,7 +17,7 @@ from ...common.work_queue import total_work_tiles, work_tile_from_queue
 from ...common.work_table import LANES
 from .pipeline import Pipeline, consumer_release, consumer_wait, make_pipeline, producer_acquire, producer_commit
 
-COUNTERS = tl.constexpr(4)
+COUNTERS = FLAG_WORDS
 
 
 @triton.jit
@@ -25,10 +26,11 @@ def reset_counters(words: tl.tensor) -> None:
     tl.store(words + tl.arange(0, COUNTERS), 0)
 
 
-def plan_counters(plan: Plan) -> list[Buffer]:
-    """Return a few int32 counters that start at zero. Each call has its own, so calls on two streams share nothing."""
+def plan_counters(plan: Plan, reset: bool = True) -> list[Buffer]:
+    """Return a few int32 counters, zeroed if `reset`. Each call has its own, so calls on two streams share nothing."""
     words = plan.empty((COUNTERS.value,), torch.int32)
-    plan.launch(reset_counters, (1,), words, num_warps=1, launch_pdl=True)
+    if reset:
+        plan.launch(reset_counters, (1,), words, num_warps=1, launch_pdl=True)
     return [words[i].unaligned() for i in range(COUNTERS.value)]
 
 
@@ -57,8 +59,11 @@ def wait_for_inputs(cfg: gl.constexpr) -> None:
 
 @gluon.jit
 def first_index(counter: gl.tensor, cfg: gl.constexpr) -> gl.tensor:
-    """On a shared GPU a thread block may start after the others have ended, so no work tile is kept for it."""
-    if cfg.shares_gpu:
+    """If another stream holds some SMs, a thread block may start after the others end. So no tile is kept for it.
+
+    Serving calls are short, so they spare the atomic unless they are told that they share the GPU.
+    """
+    if counter is not None and (cfg.shares_gpu or not cfg.serving):
         return gl.atomic_add(counter, 1, sem="relaxed")
     else:
         return gl.program_id(0)
@@ -69,7 +74,7 @@ def next_index(index: gl.tensor, counter: gl.tensor, cfg: gl.constexpr) -> gl.te
     """Return this thread block's next index: from the atomic counter if there is one, or else by a fixed stride."""
     if counter is not None:
         index = gl.atomic_add(counter, 1, sem="relaxed")
-    if not cfg.shares_gpu:
+    if counter is None or (cfg.serving and not cfg.shares_gpu):
         index += gl.num_programs(0)
     return index
 

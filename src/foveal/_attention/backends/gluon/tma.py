@@ -67,6 +67,15 @@ def sequence_coords(
 
 
 @gluon.jit
+def tile_coords(tensor: TmaTensor, seqlen: SeqlenInfo, head: gl.tensor, row: gl.tensor, KEYS: gl.constexpr) -> gl.tuple:
+    """Return the coordinates of each chunk of the tile that starts at `row`."""
+    coords: gl.tuple = ()
+    for i in gl.static_range(len(tensor.maps)):
+        coords += (sequence_coords(tensor, seqlen, head, row, i * tensor.maps[0].block_shape[4], KEYS),)
+    return coords
+
+
+@gluon.jit
 def load_rows(
     pipe: Pipeline,
     count: gl.tensor,
@@ -77,7 +86,4 @@ def load_rows(
     KEYS: gl.constexpr,
 ) -> None:
     """Fill a stage with the tile of a `sequence_tma_tensor` that starts at `row`. Rows past the sequence are zeros."""
-    coords: gl.tuple = ()
-    for i in gl.static_range(len(tensor.maps)):
-        coords += (sequence_coords(tensor, seqlen, head, row, i * tensor.maps[0].block_shape[4], KEYS),)
-    load_stage(pipe, count, tensor.maps, coords)
+    load_stage(pipe, count, tensor.maps, tile_coords(tensor, seqlen, head, row, KEYS))

@@ -217,13 +217,18 @@ def _p_and_ds(
     acc_s = warpgroup_mma_wait(1 if cfg.computes_dq_or_dk else 0, deps=[pending_s])
 
     outer = outer_positions(tile.work, dtype, WG, cfg)
-    inner = mma.column_indices(step.start, acc_s)[None, :]
+    inner = mma.column_indices(step.start, acc_s, cfg.has_mask_mod)[None, :]
     pos = Positions(inner if cfg.kv_outer else outer, outer if cfg.kv_outer else inner, step.head)
     tanh = apply_softcap(acc_s, tile.scales, params, cfg)
-    scores = apply_bias(tanh, None, pos, tile.seqlen, tile.scales, params)
-    scores, slope, _ = apply_score_mod(scores, pos, tile.seqlen, params, cfg)
     corner = (tile.work.block * cfg.tile_outer + WG * ROWS, step.start)
+    diagonal = -tile.seqlen.diagonal if cfg.kv_outer else tile.seqlen.diagonal
+    distance = mma.distances(corner[0] + diagonal, step.start, acc_s)
+    scores = apply_bias(tanh, None, pos, tile.seqlen, tile.scales, params, distance)
+    scores, slope, _ = apply_score_mod(scores, pos, tile.seqlen, params, cfg)
     p = _probabilities(scores, pos, corner, step.needs_mask, state, tile, pipes, params, cfg)
+    if cfg.exp_overlaps_dp:  # ptxas would wait for dP first, but does not move that wait above another.
+        p = mma.pinned(p)
+        consumer_wait(pipes.inner_dov, state.count)
     if cfg.computes_dq_or_dk:
         dp = warpgroup_mma_wait(0, deps=[pending_dp])
     # Dropout comes after the wait for dP, or its keys would spill.
@@ -250,12 +255,14 @@ def backward_step(
     """Accumulate one inner block into dQ or dK and into dV, and add the previous block's dQ if that is fused."""
     count, acc, acc_dv = state.count, state.acc, state.acc_dv
     inner_qk = consumer_wait(pipes.inner_qk, count)
-    if cfg.accumulates_dq:
+    if cfg.pingpong:
         pingpong.sync(WG)
     p_dropped, ds, inner_dov = _p_and_ds(state, step, inner_qk, tile, pipes, params, WG, cfg)
-    if cfg.accumulates_dq:
+    if cfg.pingpong:
         pingpong.arrive(WG)
-    release_outer(pipes, tile, step.ends_tile, cfg)
+    RELEASES_LATE: gl.constexpr = cfg.exp_overlaps_dp and not cfg.pingpong  # A release has a barrier, which delays dQ.
+    if not RELEASES_LATE:
+        release_outer(pipes, tile, step.ends_tile, cfg)
     if cfg.computes_dv:
         p_dropped = mma.acc_to_operand(p_dropped, cfg.v_dim_chunks[0], inner_qk[0].dtype)
     else:
@@ -274,6 +281,8 @@ def backward_step(
         _accumulate_dq(dq_half, state, tile, row_stats, params, WG, cfg)
         warpgroup_barrier()
         producer_commit(ds_pipeline, count)
+    if RELEASES_LATE:
+        release_outer(pipes, tile, step.ends_tile, cfg)
     next_stats = prefetch_row_stats(pipes, count + 1, not step.ends_head, cfg)
 
     if cfg.kv_outer:

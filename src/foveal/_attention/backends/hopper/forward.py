@@ -43,6 +43,10 @@ def _consumer(
     while work.block >= 0:
         whole = get_forward_tile(work, work_count * cfg.warpgroups + WG, params, schedule, block_lists, cfg)
         tile = warpgroup_tile(whole, params, WG, cfg)
+        stop = count + whole.steps
+        if cfg.skips_masked and cfg.from_diagonal:
+            skip_steps(pipes, count, stop - tile.steps, cfg)
+            count = stop - tile.steps
         if cfg.two_level:
             acc_o, softmax = two_level_mainloop(count, tile, pipes, params, block_lists, WG, cfg)
             rows = finish_rows(softmax, tile, params, WG, cfg)
@@ -54,9 +58,9 @@ def _consumer(
             rows = finish_rows(state.softmax, tile, params, WG, cfg)  # The last P V runs meanwhile.
             out = scale_rows(mma.wait(pending_o), rows.scale)
             consumer_release(pipes.v, state.count - 1)
-        if cfg.skips_masked:
-            skip_steps(pipes, count + tile.steps, count + whole.steps, cfg)
-        count, work_count = count + whole.steps, work_count + 1
+        if cfg.skips_masked and not cfg.from_diagonal:
+            skip_steps(pipes, count + tile.steps, stop, cfg)
+        count, work_count = stop, work_count + 1
         store_forward(epilogue, out, rows, tile, params, WG, cfg)
         work = next_work(work_pipeline, work_count)
     tma.store_wait(0)

@@ -96,10 +96,14 @@ def masked_scores(
     """Return the (64, N) masked scores, and their Positions."""
     start, needs_mask = block_of(tile, step, block_lists, cfg)
     queries, heads = queries_and_heads(tile.work, mma.layout_of(acc_s.type), WG, cfg)
-    keys = mma.column_indices(start, acc_s)[None, :]
+    keys = mma.column_indices(start, acc_s, cfg.has_mask_mod)[None, :]
     pos = Positions(queries[:, None], keys, heads if cfg.pack_gqa == 1 else heads[:, None])
     bias = _staged_bias(pipes, count, acc_s, WG) if cfg.staged_bias else None
-    scores = apply_bias(apply_softcap(acc_s, tile.scales, params, cfg), bias, pos, tile.seqlen, tile.scales, params)
+    distance = (
+        mma.distances(first_row(tile.work, WG, cfg) + tile.seqlen.diagonal, start, acc_s) if cfg.pack_gqa == 1 else None
+    )
+    scores = apply_softcap(acc_s, tile.scales, params, cfg)
+    scores = apply_bias(scores, bias, pos, tile.seqlen, tile.scales, params, distance)
     scores = apply_score_mod(scores, pos, tile.seqlen, params, cfg)[0]
     if needs_mask:
         scores = apply_mask(scores, pos, tile.seqlen, params, cfg, (first_row(tile.work, WG, cfg), start))

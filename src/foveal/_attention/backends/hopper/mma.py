@@ -38,13 +38,27 @@ def row_indices(start: gl.tensor, layout: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def column_indices(start: gl.tensor, tile: gl.tensor) -> gl.tensor:
+def column_indices(start: gl.tensor, tile: gl.tensor, ALIGNED: gl.constexpr = False) -> gl.tensor:
     """Return `start` plus the (N,) column numbers of a (64, N) tensor.
 
-    Each is written as the thread's own part plus a constant, so that all of them share one register.
+    Each is written as the thread's own part plus a constant, so that all of them share one register. If `start`
+    is known to be ALIGNED to N, a mask function's `kv_idx // 256` is computed once for the tile.
     """
     columns = gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))
-    return no_hoist(start) + columns % 8 + columns // 8 * 8
+    start = no_hoist(start) & -tile.shape[1] if ALIGNED else no_hoist(start)
+    return start + columns % 8 + columns // 8 * 8
+
+
+@gluon.jit
+def distances(first_row: gl.tensor, first_column: gl.tensor, tile: gl.tensor) -> gl.tensor:
+    """Return each entry's row less its column, in fp32, for a (64, N) tile that begins at these two.
+
+    Each is the thread's own part plus a constant, and a thread's two rows have nearly all their constants in common.
+    """
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, tile.type.layout))[:, None]
+    columns = gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))[None, :]
+    own = first_row - first_column + (rows & ~8) - (columns & 6)
+    return own.to(gl.float32) + ((rows & 8) - (columns & ~6)).to(gl.float32)
 
 
 @gluon.jit
@@ -107,7 +121,7 @@ def issue_rs(acc: gl.tuple, a: gl.tensor, b: gl.tuple) -> gl.tuple:
     """Issue acc + a @ b, with `a` of (64, N) in registers and a tile `b` of (N, dim) in shared memory."""
     pending: gl.tuple = ()
     for i in gl.static_range(len(acc)):
-        operand = gl.convert_layout(a, operand_layout(acc[i].shape[1], a.dtype), assert_trivial=True)
+        operand = gl.convert_layout(a, operand_layout(b[i].shape[1], a.dtype), assert_trivial=True)
         pending += (warpgroup_mma(operand, b[i], acc[i], is_async=True),)
     return pending
 

@@ -10,12 +10,25 @@ from ...._runtime.gluon import REGISTERS
 from ...common.bias_grad import plan_bias_grad
 from ...common.block_lists import plan_block_lists
 from ...common.block_table import plan_block_table
-from ...common.bwd_preprocess import plan_bwd_preprocess
+from ...common.bwd_preprocess import Flags, plan_bwd_preprocess
+from ...common.dual_result import plan_dual_result
 from ...common.fill_padding import has_padding, plan_fill_padding
-from ...common.params import allocate_dk_dv, allocate_result, make_config, make_params
+from ...common.params import allocate_dk_dv, allocate_result, make_config, make_params, small_tensor
 from ...common.records import Config, Params, RowStats
 from ...common.tile_scheduler import dkv_heads_per_block, swizzled_schedule
-from ...problem import FP8, UNBOUNDED, BackwardInputs, Gradients, Operands, Options, Result, has_mask, is_serving
+from ...problem import (
+    FP8,
+    UNBOUNDED,
+    BackwardInputs,
+    DualResult,
+    Gradients,
+    Operands,
+    Options,
+    Result,
+    Tangents,
+    has_mask,
+    is_serving,
+)
 from ..gluon.kv_loader import transposed_v_source
 from ..gluon.scheduler import plan_counters
 from ..gluon.tma import dense_tma_tensor, sequence_tma_tensor, stage_bytes
@@ -24,6 +37,7 @@ from .backward import hopper_backward
 from .backward_step import BackwardLoads
 from .dq_accum import ds_pipeline_bytes, plan_dq_postprocess
 from .forward import hopper_forward
+from .jvp import DualLoads, DualOutputs, hopper_jvp
 from .mma import ROWS
 from .producer import ForwardLoads
 from .serving import plan_serving
@@ -57,16 +71,10 @@ def backward(
     base = make_config(operands, options, plan.device, min_chunk=64)
     passes = tuning.backward_passes(base, operands, options)
     accumulates_dq = passes[0].accumulates_dq
-    needs_max, *counters = plan_counters(plan)
-    row_stats, dsink = plan_bwd_preprocess(
-        plan,
-        operands,
-        inputs,
-        params,
-        base,
-        accumulates_dq=accumulates_dq,
-        needs_max=needs_max if base.fused_exp else None,
-    )
+    is_reset = not tuning.is_bound_by_launches(operands, passes[0], plan.device)
+    needs_max, *counters = plan_counters(plan, is_reset)
+    flags = Flags(needs_max, int(is_reset))
+    row_stats, dsink = plan_bwd_preprocess(plan, operands, inputs, params, base, accumulates_dq, flags)
     heads_per_block = dkv_heads_per_block(operands, plan.device, passes[-1], options.shares_gpu)
     dq = plan.empty(operands.q.shape, operands.q.dtype)
     dk, dv = allocate_dk_dv(plan, operands, heads_per_block)
@@ -85,6 +93,21 @@ def backward(
     return Gradients(dq, dk, dv, dbias, dsink)
 
 
+def jvp(plan: Plan, operands: Operands, options: Options, tangents: Tangents, tf32: bool) -> DualResult:
+    params = plan_block_table(plan, operands, options, make_params(operands, options))
+    base = make_config(operands, options, plan.device, min_chunk=64)
+    result, row_outputs = plan_dual_result(plan, operands, options, params)
+    cfg = tuning.jvp_config(base, options)
+    of_tangents = operands._replace(q=tangents.q, k=tangents.k, v=tangents.v)
+    primal, tangent = (_forward_sources(plan, one, params, base, cfg) for one in (operands, of_tangents))
+    sources = DualLoads((primal.q, tangent.q), (primal.k, tangent.k), (primal.v, tangent.v))
+    cfg = _fit_forward(cfg, primal, plan.device, copies=2)
+    out, out_tangent = (output_tensor(x, cfg.v_dim_chunks, cfg.use_tma_store) for x in (result.out, result.out_tangent))
+    outputs = DualOutputs(out, out_tangent, row_outputs, result.lse_tangent)
+    _launch(plan, hopper_jvp, (sources, small_tensor(tangents.sink_logits), outputs), operands, options, params, cfg)
+    return result
+
+
 def _launch(
     plan: Plan,
     kernel: Any,
@@ -100,7 +123,7 @@ def _launch(
     schedule = swizzled_schedule(operands, options, plan.device, cfg, heads_per_block if cfg.kv_outer else 1)
     block_lists = plan_block_lists(plan, operands, options, params, schedule, cfg)
     blocks = minimum(schedule.total, tuning.persistent_blocks(options, plan.device))
-    if counter is None and (cfg.shares_gpu or (schedule.total > blocks and _tiles_differ_in_length(operands, options))):
+    if counter is None and (cfg.shares_gpu or (schedule.total > blocks and _needs_counter(operands, options))):
         counter = plan_counters(plan)[0]
     plan.launch(
         kernel, (blocks,), *arguments, counter, params, schedule, block_lists, cfg,
@@ -108,9 +131,10 @@ def _launch(
     )  # fmt: skip
 
 
-def _tiles_differ_in_length(operands: Operands, options: Options) -> bool:
+def _needs_counter(operands: Operands, options: Options) -> bool:
+    """Tiles that differ in length need one. Long ones can afford it, and then lose less to other streams' kernels."""
     bounded = options.left != UNBOUNDED or options.right != UNBOUNDED or options.chunk > 0
-    return bounded or operands.ragged or has_mask(operands, options)
+    return bounded or operands.ragged or has_mask(operands, options) or operands.key_positions >= tuning.LONG_TILES
 
 
 def _can_stage_bias(operands: Operands) -> bool:
@@ -137,11 +161,12 @@ def _forward_sources(plan: Plan, operands: Operands, params: Params, base: Confi
     )
 
 
-def _fit_forward(cfg: HopperConfig, sources: ForwardLoads, device: Device) -> HopperConfig:
+def _fit_forward(cfg: HopperConfig, sources: ForwardLoads, device: Device, copies: int = 1) -> HopperConfig:
     q, k, v, bias = range(4)
+    sizes = [stage_bytes(sources.q) * cfg.warpgroups, *map(stage_bytes, sources[1:])]  # type: ignore[arg-type]
     return tuning.fit_stages(
         cfg,
-        stage_bytes=[stage_bytes(sources.q) * cfg.warpgroups, *map(stage_bytes, sources[1:])],  # type: ignore[arg-type]
+        stage_bytes=[copies * size for size in sizes],
         min_stages=(1, 2, 2, 1),
         extra_stage_order=[bias, q, k, v, bias, k, v],
         smem_out_bytes=smem_out_bytes(cfg.v_dim_chunks),

@@ -11,13 +11,16 @@ from ...problem import (
     Call,
     Operands,
     Options,
+    Tangents,
     decodes_in_full_waves,
     decoding_rows,
+    has_very_long_rows,
     is_dense_decoding,
     is_small_decoding,
 )
 
 MAX_DIM = 256
+MAX_JVP_DIM = 128
 
 
 def _limits(call: Call, device: Device) -> Iterator[str]:
@@ -61,6 +64,15 @@ def suits_model(operands: Operands, device: Device) -> bool:
     dims = operands.q.shape[3], operands.v.shape[3]
     fits = dims == (576, 512) or all(dim <= MAX_DIM and dim % 8 == 0 for dim in dims)
     return device.capability == 90 and operands.q.dtype.itemsize == 2 and fits
+
+
+def takes_jvp(call: Call, tangents: Tangents) -> bool:
+    """Whether the forward-mode kernel has the registers for a call of this backend, and can load its tangents."""
+    operands, options, _ = call
+    if not call.features.isdisjoint(("bias", "mask", "softcap", "score_mod", "dropout_p")):
+        return False
+    fits = max(operands.q.shape[3], operands.v.shape[3]) <= MAX_JVP_DIM and not has_very_long_rows(operands, options)
+    return fits and all(map(is_mappable, tangents[:3]))
 
 
 def is_latent(operands: Operands) -> bool:

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from ...._runtime import Buffer, Plan
+from ...._runtime.pdl import pdl_wait_and_launch
 from ...common import tiles
 from ...common.params import view
 from ...common.records import Config, Schedule, SeqlenParams, View
@@ -23,7 +24,9 @@ KEYS = TRANSPOSED_V_PADDING  # in each tile
 
 @triton.jit
 def transpose_v(v: View, transposed: View, seqlens: SeqlenParams, schedule: Schedule, cfg: tl.constexpr) -> None:
-    work = get_work_tile(tl.program_id(0), schedule, seqlens, cfg)
+    pdl_wait_and_launch()
+    # The tiles go in reverse, so that those which the main kernel needs first are still in the L2 cache.
+    work = get_work_tile(schedule.total - 1 - tl.program_id(0), schedule, seqlens, cfg)
     if work.block < 0:
         return
     seqlen = get_seqlen_info(seqlens, work.sequence)
@@ -46,5 +49,5 @@ def plan_transpose_v(plan: Plan, operands: Operands, seqlens: SeqlenParams, cfg:
     batches = operands.sequences if operands.cu_seqlens_k is None else 1
     transposed = plan.empty((batches, heads, dim, schedule.tiles * KEYS.value), operands.v.dtype)
     target = view(transposed.permuted(0, 3, 1, 2))
-    plan.launch(transpose_v, (schedule.total,), view(operands.v), target, seqlens, schedule, cfg)
+    plan.launch(transpose_v, (schedule.total,), view(operands.v), target, seqlens, schedule, cfg, launch_pdl=True)
     return transposed

@@ -14,6 +14,7 @@ from .support import is_latent
 BARRIER_BYTES = 1024  # for the mbarriers, the work pipeline and the arguments of the warp-specialised partitions
 SHORT_ROWS = 256  # keys
 LONG_ROWS = 1024  # keys seen, from which a third warpgroup pays at dim 64, and so does accumulating dQ
+LONG_TILES = 2048  # keys, from which the launch that resets a tile counter is under 2% of a call
 SHORT_SCORE_MOD = 12  # operations for each score, beyond which a tile of 128 keys spills
 SHORT_MASK_MOD = 8
 
@@ -26,6 +27,7 @@ class HopperConfig(Config):
     use_tma_store: bool = False  # see store.py
     staged_bias: bool = False  # the bias is loaded by TMA, through a pipeline
     speculative: bool = False  # see speculative_softmax.py
+    from_diagonal: bool = False  # key blocks are visited backwards from the diagonal, where ALiBi's scores peak
     skips_masked: bool = False  # a warpgroup skips a tile's last blocks if all its rows mask them
     serving: bool = False  # GQA groups share tiles, which come from a WorkTable
     gathers_kv: bool = False  # see kv_loader.py
@@ -34,6 +36,8 @@ class HopperConfig(Config):
     computes_dq_or_dk: bool = False  # dK if `kv_outer`, and otherwise dQ
     computes_dv: bool = False
     accumulates_dq: bool = False  # see dq_accum.py
+    pingpong: bool = False  # see pingpong.py
+    exp_overlaps_dp: bool = False  # P's exponentials are taken while the tensor cores compute dP
     prefetched_stats: int = 0  # how many of lse_log2 and delta are loaded a step ahead
     shares_gpu: bool = False  # kernels of other streams may hold some SMs: see scheduler.py
 
@@ -58,13 +62,18 @@ def forward_config(
     if base.two_level:  # A chunk of P V needs registers beside all of O.
         widest = 64 if warpgroups == 3 else 128
         base = replace(base, v_dim_chunks=(widest, widest)) if base.v_dim_chunks[0] > widest else base
+    has_alibi, listed = operands.alibi_slopes is not None, has_mask(operands, options)
+    speculative = _may_speculate(base, options) and not (has_alibi and listed)
+    from_diagonal = speculative and has_alibi
+    ends_masked = options.right == 0 if from_diagonal else options.right != UNBOUNDED and not listed
     return HopperConfig(
         **vars(replace(base, tile_outer=64 * warpgroups, tile_inner=tile_n)),
         warpgroups=warpgroups,
         use_tma_store=not staged_bias,
         staged_bias=staged_bias,
-        speculative=_may_speculate(base, options),
-        skips_masked=64 * warpgroups > tile_n and options.right != UNBOUNDED and not has_mask(operands, options),
+        speculative=speculative,
+        from_diagonal=from_diagonal,
+        skips_masked=64 * warpgroups > tile_n and ends_masked,
         shares_gpu=options.shares_gpu,
     )
 
@@ -84,7 +93,7 @@ def serving_config(base: Config, operands: Operands, options: Options) -> Hopper
         **vars(replace(base, tile_outer=tile_m, tile_inner=tile_n, pack_gqa=group)),
         warpgroups=warpgroups,
         other_warps=(4, 4) if dequantises else (4,),
-        speculative=_may_speculate(base, options) and not latent,
+        speculative=_may_speculate(base, options) and not latent and operands.alibi_slopes is None,
         skips_masked=tile_m > 64 and not has_mask(operands, options),
         serving=True,
         gathers_kv=_gathers_kv(base, operands, tile_n),
@@ -92,6 +101,12 @@ def serving_config(base: Config, operands: Operands, options: Options) -> Hopper
         latent=latent,
         shares_gpu=options.shares_gpu,
     )
+
+
+def jvp_config(base: Config, options: Options) -> HopperConfig:
+    """O, S and their tangents take 192 registers."""
+    tile_n = 128 if base.max_padded_dim <= 64 and not options.has_mask_function else 64
+    return HopperConfig(**vars(replace(base, tile_outer=128, tile_inner=tile_n)), use_tma_store=True)
 
 
 def _may_speculate(cfg: Config, options: Options) -> bool:
@@ -157,10 +172,16 @@ def backward_passes(base: Config, operands: Operands, options: Options) -> list[
         dv_passes = [replace(dkv_pass, computes_dq_or_dk=False, prefetched_stats=min(dkv_pass.prefetched_stats, 1))]
         dkv_pass = replace(dkv_pass, computes_dv=False)
     if cfg.max_padded_dim <= 192 and _dq_accumulation_pays(cfg, operands, options):  # Wider tiles leave dS no room.
-        dkv_pass = _with_dq_accumulation(dkv_pass)
+        dkv_pass = _with_dq_accumulation(dkv_pass, has_spare_registers and not options.has_mask_function)
     # dK and dV share the epilogue's buffer.
     dkv_pass = replace(dkv_pass, use_tma_store=cfg.use_tma_store and dkv_pass.head_dim_chunks == dkv_pass.v_dim_chunks)
     return [dkv_pass, *dv_passes] if dkv_pass.accumulates_dq else [dq_pass, dkv_pass, *dv_passes]
+
+
+def is_bound_by_launches(operands: Operands, cfg: Config, device: Device) -> bool:
+    """Whether a backward pass is one wave of so few steps that a launch costs more than subtracting row_max in each."""
+    is_short = maximum(operands.q.shape[1], operands.key_positions) <= 2 * SHORT_ROWS
+    return bool(is_short and make_schedule(operands, cfg).total <= device.multiprocessors)
 
 
 def _dq_accumulation_pays(cfg: Config, operands: Operands, options: Options) -> bool:
@@ -173,14 +194,17 @@ def _dq_accumulation_pays(cfg: Config, operands: Operands, options: Options) -> 
     return operands.cu_seqlens_q is None or operands.sequences * STATS_PADDING.value <= operands.q.shape[1]
 
 
-def _with_dq_accumulation(cfg: HopperConfig) -> HopperConfig:
+def _with_dq_accumulation(cfg: HopperConfig, is_plain: bool) -> HopperConfig:
     """Each warpgroup computes half of dQ. If a step has only 64 queries, the head dim must split in two."""
     chunks = (32, 32) if cfg.tile_inner == 64 and cfg.head_dim_chunks == (64,) else cfg.head_dim_chunks
+    exp_overlaps_dp = is_plain and cfg.fused_exp and len(chunks) == 1
     return replace(
         cfg,
         accumulates_dq=True,
         head_dim_chunks=chunks,
         prefetched_stats=min(cfg.prefetched_stats, 1) if len(chunks) == 1 else 0,
+        exp_overlaps_dp=exp_overlaps_dp,
+        pingpong=not exp_overlaps_dp or cfg.tile_inner > 64,
     )
 
 

@@ -105,8 +105,8 @@ def two_level_mainloop(
     else:
         for step in range(tile.steps):
             acc_s = warpgroup_mma_wait(0, deps=[issue_qk(count, tile, pipes)])
-            consumer_release(pipes.q, tile.q_count, step == tile.steps - 1)
             p, rescale, softmax = _softmax_step(acc_s, softmax, count, step, tile, pipes, params, block_lists, WG, cfg)
             acc_o = _add_pv(acc_o, rescale, p, count, pipes)
             count += 1
+        consumer_release(pipes.q, tile.q_count)
     return acc_o, softmax

@@ -48,6 +48,9 @@ def get_forward_tile(
         first, stop = split_range(blocks.count, work.split)
         steps, empty = stop - first, stop == first
         first = gl.where(empty, 0, first)
+    if cfg.from_diagonal:
+        diagonal = (work.block + 1) * cfg.tile_outer - 1 + seqlen.diagonal
+        first = gl.maximum(gl.minimum(diagonal // cfg.tile_inner - blocks.first + blocks.sink_blocks, steps - 1), 0)
     if params.seqlens.page_table is not None:
         lacks_pages = gl.load(column(schedule, LACKS_PAGES, params.seqlens) + work.sequence) != 0
     scales = get_scales(params, seqlen, kv_head_of(work, params, cfg))
@@ -60,7 +63,11 @@ def warpgroup_tile(tile: ForwardTile, params: Params, WG: gl.constexpr, cfg: gl.
     if cfg.skips_masked:
         work, seqlen, whole, first, steps, empty, lacks_pages, scales, q_count = tile
         blocks = warpgroup_range(whole, first_row(work, WG, cfg), ROWS, seqlen, params.local, cfg)
-        steps = gl.maximum(gl.minimum(steps, blocks.count - first), 1)
+        if cfg.from_diagonal:  # The blocks go backwards, so those that it drops come first.
+            steps = gl.maximum(blocks.count, 1)
+            first = steps - 1
+        else:
+            steps = gl.maximum(gl.minimum(steps, blocks.count - first), 1)
         tile = ForwardTile(work, seqlen, blocks, first, steps, empty, lacks_pages, scales, q_count)
     return tile
 
@@ -68,7 +75,10 @@ def warpgroup_tile(tile: ForwardTile, params: Params, WG: gl.constexpr, cfg: gl.
 @gluon.jit
 def block_of(tile: ForwardTile, step: gl.tensor, block_lists: BlockLists, cfg: gl.constexpr) -> gl.tuple:
     """Return the first key of a step, and whether its scores need masking."""
-    start, needs_mask = block_at(tile.blocks, tile.first_step + step, block_lists, cfg)
+    index = tile.first_step + step
+    if cfg.from_diagonal:
+        index = tile.first_step - step + gl.where(step > tile.first_step, tile.steps, 0)
+    start, needs_mask = block_at(tile.blocks, index, block_lists, cfg)
     return start, needs_mask | tile.lacks_pages
 
 

@@ -8,9 +8,9 @@ from ...._runtime import Buffer, Plan
 from ...common.bias_grad import plan_bias_grad
 from ...common.block_table import plan_block_table
 from ...common.bwd_preprocess import plan_bwd_preprocess
-from ...common.fill_padding import plan_fill_padding
+from ...common.dual_result import plan_dual_result
 from ...common.mod_source import gradient_function
-from ...common.params import allocate_result, make_params, view
+from ...common.params import make_params, view
 from ...common.records import Config, Params, RowStats
 from ...common.tangents import ALL_REGISTERS, SecondOrder, TangentParams
 from ...problem import BackwardInputs, DualResult, Operands, Options, Tangents
@@ -26,23 +26,19 @@ _smaller = partial(tuning.smaller, min_inner=16)
 def jvp(plan: Plan, operands: Operands, options: Options, tangents: Tangents, tf32: bool) -> DualResult:
     params = plan_block_table(plan, operands, options, make_params(operands, options))
     base = base_config(operands, options, plan.device, tf32)
-    result, row_outputs = allocate_result(plan, operands, options, keep_stats=True)
-    out_tangent, lse_tangent = (plan.empty(like.shape, like.dtype) for like in result[:2])
-    # The fill writes zeros to `row_max`, so the LSE's tangent takes its place. The second launch is the usual one.
-    plan_fill_padding(plan, params, out_tangent, row_outputs=row_outputs._replace(row_max=lse_tangent.unaligned()))
-    plan_fill_padding(plan, params, result.out, row_outputs=row_outputs)
+    result, row_outputs = plan_dual_result(plan, operands, options, params)
     q, k, v = map(view, operands[:3])
     tensors = (q, (k, v), _tangent_params(operands, options, tangents), view(result.out), row_outputs)
 
     def launch(tiling: Tiling) -> None:
         cfg, schedule, block_lists = plan_tiles(plan, operands, options, params, base, tiling)
         plan.launch(
-            attention_jvp, (schedule.total,), *tensors, view(out_tangent), lse_tangent, params, schedule, block_lists,
-            cfg, **ALL_REGISTERS, **launch_options(tiling, *operands[:3], *tangents[:3]),
+            attention_jvp, (schedule.total,), *tensors, view(result.out_tangent), result.lse_tangent, params, schedule,
+            block_lists, cfg, **ALL_REGISTERS, **launch_options(tiling, *operands[:3], *tangents[:3]),
         )  # fmt: skip
 
     launch_fitting(plan, launch, _tiling(plan, tuning.JVP, operands, base), _smaller)
-    return DualResult(*result, out_tangent, lse_tangent)
+    return result
 
 
 def hvp(

@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 
 from ...common import tiles
-from ...common.epilogue import row_index, scale_or_zero, store_output, store_row_outputs
+from ...common.dual_result import finish_dual_rows
+from ...common.epilogue import store_output
 from ...common.mask import Positions, apply_mask, block_at, get_block_range
 from ...common.records import BlockLists, Params, RowOutputs, Schedule, View
 from ...common.scores import (
-    Scales,
     apply_bias,
     apply_dropout,
     apply_score_mod,
@@ -21,7 +21,7 @@ from ...common.scores import (
     score_mod_backward,
 )
 from ...common.seqlen import SeqlenInfo, get_seqlen_info
-from ...common.softmax import finalize, init_softmax, online_softmax
+from ...common.softmax import init_softmax, online_softmax
 from ...common.tangents import TangentParams, biased_tangent, product_tangent
 from ...common.tile_scheduler import get_work_tile
 from .backward import load_pair, sequence_rows
@@ -103,14 +103,9 @@ def attention_jvp(
             acc_tangent = tiles.matmul_acc(acc_tangent, weighted, values, cfg)
             acc_tangent = tiles.matmul_acc(acc_tangent, p_narrow, v_tangents, cfg)
 
-    normaliser, row_values = finalize(softmax, head, Scales(scales.pre_scale, scales.softmax_scale, 1.0), params, cfg)
-    row_tangent = scale_or_zero(sum_tangent, normaliser)
-    if tangents.sink_logits is not None:
-        sink_tangent = tl.load(tangents.sink_logits.base + head * tangents.sink_logits.stride).to(tl.float32)
-        row_tangent += tl.where(row_values.lse == float("-inf"), 0.0, (1 - softmax.row_sum * normaliser) * sink_tangent)
-    store_row_outputs(row_outputs, row_values, query, head, seqlen, params)
-    tl.store(lse_tangent + row_index(query, head, seqlen, params), row_tangent, query < seqlen.q_length)
-    row_scale = normaliser * scales.out
+    row_scale, row_tangent = finish_dual_rows(
+        softmax, sum_tangent, tangents.sink_logits, row_outputs, lse_tangent, query, head, seqlen, scales, params, cfg
+    )
     store_output(out, acc_o, row_scale, query, head, seqlen, cfg)
     store_output(
         out_tangent, _minus_scaled(acc_tangent, acc_o, row_tangent[:, None]), row_scale, query, head, seqlen, cfg
