@@ -13,7 +13,7 @@ from foveal._bench.suites import derivatives, first_call, flex, million, packed,
 
 CPU = torch.device("cpu")
 SMALL = Shape(2, 128, 4, 32)
-UNRECORDED = "derivatives", "million", "models", "mods", "overlap"
+UNRECORDED = "alibi", "grouped-backward", "derivatives", "million", "models", "mods", "overlap"
 
 
 @pytest.mark.parametrize("name", suites.names())

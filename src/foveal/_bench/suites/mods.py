@@ -67,14 +67,16 @@ def _beside_causal() -> dict[str, Callable[..., Tensor]]:
     }
 
 
-def _libraries() -> dict[str, Callable[..., Tensor]]:
+def _libraries(**kernel_options: int) -> dict[str, Callable[..., Tensor]]:
     from torch.nn.attention.flex_attention import flex_attention
 
     torch.compiler.reset()  # Past a few variants, the compiler would give up and run it unfused.
     compiled: Any = torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
     def flex(*inputs: Tensor, **functions: Any) -> Tensor:
-        return compiled(*(tensor.transpose(1, 2) for tensor in inputs), **functions).transpose(1, 2)
+        return compiled(
+            *(tensor.transpose(1, 2) for tensor in inputs), **functions, kernel_options=kernel_options
+        ).transpose(1, 2)
 
     return {"foveal": attention, "FlexAttention": flex}
 
@@ -83,7 +85,8 @@ def _block_mask(mask_mod: Callable[..., Tensor], device: torch.device) -> Functi
     """It is made once, and that is not timed. foveal converts it in every call, and that is."""
     from torch.nn.attention.flex_attention import create_block_mask
 
-    return {"block_mask": create_block_mask(mask_mod, None, None, LONG.length, LONG.length, device, BLOCK)}
+    create: Any = torch.compile(create_block_mask)  # Uncompiled, it takes 16 GiB.
+    return {"block_mask": create(mask_mod, None, None, LONG.length, LONG.length, device, BLOCK)}
 
 
 def _neighbourhood(device: torch.device) -> Functions:
@@ -128,7 +131,7 @@ def _learned(device: torch.device) -> dict[str, Implementation]:
         name: Implementation(
             backward(partial(with_table, attend), inputs, dout).prepare, lambda found: [t.to(dout.dtype) for t in found]
         )
-        for name, attend in _libraries().items()
+        for name, attend in _libraries(num_stages=2).items()  # With its default, FlexAttention lacks shared memory.
     }
 
 
