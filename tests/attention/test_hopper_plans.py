@@ -27,6 +27,12 @@ def test_the_pipelines_fit_in_shared_memory(dtype, bias):
         assert all(plan.launches for _, plan in plans_of("hopper", CARDS[90], q, q, v, **options))
 
 
+def test_they_fit_with_dropout_too():
+    for dim, v_dim, length in itertools.product((*DIMS, 224), (64, 256), (128, 4096)):
+        q, v = (meta(4, length, 8, width) for width in (dim, v_dim))
+        assert all(plan.launches for _, plan in plans_of("hopper", CARDS[90], q, q, v, dropout_p=0.1))
+
+
 @pytest.mark.parametrize("axes", [(0, 1, 2), (1, 0, 2), (0, 2, 1)], ids=["plain", "batch_second", "heads_first"])
 def test_a_tensor_map_finds_each_row(axes):
     shape = (3, 700, 5)

@@ -11,6 +11,7 @@ from foveal.compat import flash_attn_interface as fa3
 from foveal.compat import flash_mla
 from foveal.compat.flash_attn import flash_attn_interface as low
 from foveal.compat.flash_attn.cute import interface as fa4
+from foveal.compat.flash_attn.cute.block_sparsity import BlockSparseTensorsTorch
 from foveal.compat.xformers.components.attention import core
 from foveal.compat.xformers.ops import fmha
 from foveal.testing import (
@@ -137,3 +138,11 @@ def test_sparse_attention():
     expected = [reference_attention(*qkv, mask=mask, precision=p).squeeze(2) for p in (torch.float64, torch.float32)]
     for dropout in (None, torch.nn.Identity()):  # fused, and step by step
         assert_accurate(core.scaled_dot_product_attention(q, k, v, core.SparseCS(mask, DEVICE), dropout), *expected)
+
+
+def test_flash_attention_4s_block_sparsity():
+    qkv, chosen = inputs(2, 300, 400, 4, 64), torch.rand(2, 4, 3, 4, device=DEVICE) < 0.5
+    indices = (~chosen).int().argsort(stable=True).int()
+    blocks = BlockSparseTensorsTorch(chosen.sum(-1).int(), indices, None, None, block_size=(128, 128))
+    mask = chosen.repeat_interleave(128, 2).repeat_interleave(128, 3)[..., :300, :400]
+    check(fa4.flash_attn_func(*qkv, causal=True, block_sparse_tensors=blocks)[0], qkv, causal=True, mask=mask)

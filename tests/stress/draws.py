@@ -11,7 +11,10 @@ import foveal
 from foveal.testing import assert_accurate, assert_attention_accurate, paged_cache, reference_attention
 from foveal.testing._accuracy import rounding_floor
 
+from ..attention import mods
+from ..attention import test_serving as serving
 from ..attention.cases import Size, build
+from ..attention.derivatives import assert_derivatives_accurate
 from ..attention.targets import FP8, HOPPER, with_gradients
 from ..attention.views import VIEWS
 
@@ -91,6 +94,35 @@ def long_rows(rng, target, variant, queries):
     plain = reference_attention(q, k, v, precision=q.dtype, **options)
     walk = exact * math.sqrt(keys / 64) * torch.finfo(q.dtype).eps
     assert_accurate(target.attention(q, k, v, **options), exact, plain, cancelled=walk / rounding_floor(q.dtype))
+
+
+def functions(rng, target, name, dim):
+    """One of the usual masks, under a score function, over lengths that reach many ranges of tiles."""
+    queries, keys = 65 + draw_length(rng, 700), 65 + draw_length(rng, 200)
+    keys += rng.choice([0, 0, 4200]) if queries > 300 else 0
+    q, k, v = target.qkv(2, queries, keys, 4, dim, kv_heads=2)
+    gains = 0.5 + torch.rand(4, device=target.device)
+    options = {"mask_mod": mods.masks(target.device, 4608)[name], "score_mod": lambda s, b, h, i, j: s * gains[h]}
+    target.check(*(draw_view(rng, t) for t in (q, k, draw_mean(rng, v))), **options)
+
+
+def derivatives(rng, target, variant):
+    queries, keys = (draw_length(rng, most) | 3 for most in (400, 600))
+    reaches = [draw_length(rng, keys) for _ in range(4)]
+    size = Size(queries, keys, *reaches, rng.choice(["bottom_right", "top_left"]), rng.randint(2, 3))
+    q, k, v, options = build(variant, size, target.device)
+    assert_derivatives_accurate(target.attention, q, k, draw_mean(rng, v), **options)
+
+
+def serving_step(rng, target, model):
+    """Any mix of prompts, drafts and single tokens, over pages."""
+
+    def sequence():
+        new = rng.choice([0, 1, 1, 1, rng.randint(2, 8), draw_length(rng, 200)])
+        return new, rng.choice([new, draw_length(rng, 400), draw_length(rng, 6000)])
+
+    lengths = [(1, 130), *(sequence() for _ in range(rng.choice([1, 5, 20])))]
+    serving.check(target, *serving.step(target, lengths, **model), causal=True)
 
 
 def cache(rng, target, dtype, dim, page_size, rotary_style):

@@ -1,6 +1,7 @@
 """Kernels that share a GPU neither hang nor disturb each other: 10,000 repeats with FOVEAL_TEST_FULL=1."""
 
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -61,6 +62,20 @@ def test_serving_repeats_on_two_streams(target, cache):
         with torch.cuda.graph(graph, stream=stream):
             changed |= (target.attention(*inputs, sequences=layout, causal=True) != first).any()
         kept.append((changed, first, inputs, layout))
+    replay(graphs, streams)
+    assert not any(changed for changed, *_ in kept)
+
+
+@on(HOPPER)
+def test_forward_mode_repeats_on_two_streams(target):
+    streams, graphs, kept = [torch.cuda.Stream() for _ in range(2)], [torch.cuda.CUDAGraph() for _ in range(2)], []
+    for dim, stream, graph in zip((64, 128), streams, graphs, strict=True):
+        inputs = tuple(target.qkv(2, 641, 641, 20, dim))
+        jvp = partial(torch.func.jvp, partial(target.attention, causal=dim == 128), inputs, inputs[::-1])
+        first, changed = jvp()[1], target.integers(0)
+        with torch.cuda.graph(graph, stream=stream):
+            changed |= (jvp()[1] != first).any()
+        kept.append((changed, first, inputs))
     replay(graphs, streams)
     assert not any(changed for changed, *_ in kept)
 

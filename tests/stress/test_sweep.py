@@ -1,6 +1,6 @@
 """A seeded random sweep over every operator, with all the memory that it does not own full of NaN.
 
-With FOVEAL_TEST_FULL=1 it has over 2,000 cases on a GPU. Those of one family share their kernels.
+With FOVEAL_TEST_FULL=1 it has over 10,000 cases on a GPU. Those of one family share their kernels.
 """
 
 import math
@@ -12,9 +12,11 @@ import torch
 
 from ..attention.cases import BF16, FP16, FP32, PLAIN, VARIANTS, Variant
 from ..attention.targets import CPU, FULL, HOPPER, TRITON, poisoned_allocations
+from ..attention.test_derivatives import FOR_HOPPER
+from ..attention.test_serving import CACHES
 from . import draws
 
-SEEDS = range(30 if FULL else 1)
+SEEDS = range(105 if FULL else 1)
 # One variant for each dtype. All but the last have their kernels compiled for the short rows already.
 LONG_ROWS = (
     *(variant for variant in VARIANTS if variant.name in ("causal64", "plain192", "fp8", "fp8cache")),
@@ -41,6 +43,13 @@ def _families():
     for variant in VARIANTS:
         for target in (*[HOPPER] * variant.suits_hopper, TRITON, *[CPU] * (variant not in PLAIN)):
             yield f"{target.name}-{variant.name}", draws.attention, target, (variant,)
+    for target in HOPPER, TRITON:
+        for name, dim in ("documents", 64), ("2d", 128), ("dilated", 32):
+            yield f"{target.name}-{name}", draws.functions, target, (name, dim)
+        for variant in FOR_HOPPER:
+            yield f"{target.name}-derivatives-{variant.name}", draws.derivatives, target, (variant,)
+        for name, model in CACHES.items():
+            yield f"{target.name}-serving-{name}", draws.serving_step, target, (model,)
     for draw, every in SETTINGS.items():
         for n, settings in enumerate(every):
             for target in (TRITON, CPU) if n == 0 else (TRITON,):

@@ -189,10 +189,12 @@ def _backward_sources(operands: Operands, dout: Buffer, row_stats: RowStats, cfg
 
 def _fit_backward(cfg: HopperConfig, sources: BackwardLoads, device: Device) -> HopperConfig:
     outer_qk, outer_dov, inner_qk, inner_dov, row_stats = range(5)
+    # At dim 256, two stages of statistics that include dropout's keys do not fit.
+    stats_stages = 1 if cfg.max_padded_dim > 192 and not cfg.prefetched_stats else 2
     return tuning.fit_stages(
         cfg,
         stage_bytes=[stage_bytes(source) for source in sources],
-        min_stages=(1, 1, 2, 1, 2),
+        min_stages=(1, 1, 2, 1, stats_stages),
         extra_stage_order=[inner_dov, outer_qk, outer_dov, inner_qk, inner_dov, row_stats],
         smem_out_bytes=smem_out_bytes(cfg.head_dim_chunks),
         free=device.shared_memory - (ds_pipeline_bytes(cfg) if cfg.accumulates_dq else 0),
