@@ -73,7 +73,7 @@ def test_a_cache_that_cannot_be_written_is_named_and_tried_again(monkeypatch):
     def refuse(*_, **__):
         raise OSError(28, "No space left on device")
 
-    kernel = SimpleNamespace(fn="a", __name__="a")
+    kernel = SimpleNamespace(fn="a", __name__="a", is_gluon=bool)
     launch = [BoundLaunch(Launch(kernel, (1, 1, 1), {}, {}), None, [])]
     monkeypatch.setattr(compiler, "_entries", {})
     monkeypatch.setattr(compiler, "_source_of", lambda *_: SimpleNamespace(make_ir=None))

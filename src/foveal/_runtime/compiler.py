@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -114,6 +115,9 @@ def _in_turn(source: ASTSource) -> Iterator[None]:
 
         source.make_ir = make_ir_and_leave
         turn.enter_context(_front_end)
+        if gc.isenabled():  # The front end's many objects would set off full collections.
+            gc.disable()
+            turn.callback(gc.enable)
         yield
 
 

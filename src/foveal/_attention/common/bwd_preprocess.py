@@ -23,7 +23,7 @@ from ..._runtime.pdl import pdl_wait_and_launch, supports_pdl
 from ..problem import BackwardInputs, Operands
 from . import tiles
 from .params import view
-from .records import Config, Params, RowOutputs, RowStats, Schedule, View
+from .records import Config, Params, RowOutputs, RowStats, Schedule, View, without_functions
 from .scores import LOG2E, dropout_row_words
 from .seqlen import SeqlenInfo, get_seqlen_info, packed_first_block
 from .tile_scheduler import get_work_tile, make_schedule
@@ -192,8 +192,7 @@ def plan_bwd_preprocess(
 ) -> tuple[RowStats, Buffer | None]:
     """Return the statistics, and the partial sums of the sink logits' gradient, `(parts, H)`."""
     batch, heads, _ = operands.lse_shape
-    cfg = replace(cfg, tile_outer=STATS_PADDING.value, tile_inner=0, kv_outer=False, score_mod=None, mask_mod=None)
-    params = params._replace(score_mod=None, mask_mod=None, block_table=None)  # A new function compiles nothing here.
+    params, cfg = without_functions(params, replace(cfg, tile_outer=STATS_PADDING.value, tile_inner=0, kv_outer=False))
     schedule = make_schedule(operands, cfg)._replace(swizzled_heads=0)
     rows = schedule.tiles * STATS_PADDING.value
     if params.compact_stats:  # One more tile keeps the last sequence's loads inside the tensor.

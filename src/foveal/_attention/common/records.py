@@ -3,7 +3,7 @@
 A record that may itself be None holds no None: Triton 3.6 fails when it tests one that does.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 
@@ -222,3 +222,9 @@ class RowStats(NamedTuple):
     plane: int  # the stride between planes
     rows: int
     dq_accum: Any  # (B, H, rows, padded dim) in fp32, if dQ is accumulated across thread blocks
+
+
+def without_functions(params: Params, cfg: Config) -> tuple[Params, Config]:
+    """For a kernel that calls no score or mask function, so that a new one does not have it compiled again."""
+    cfg = replace(cfg, score_mod=None, mask_mod=None, unit_slope=False, has_mask_mod=False, block_size=())
+    return params._replace(score_mod=None, mask_mod=None, block_table=None), cfg

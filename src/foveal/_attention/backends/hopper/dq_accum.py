@@ -21,7 +21,7 @@ from ...._runtime.pdl import pdl_wait_and_launch
 from ...common import tiles
 from ...common.bwd_preprocess import dq_accum_pointers
 from ...common.params import view
-from ...common.records import Config, Params, RowStats, Schedule, View
+from ...common.records import Config, Params, RowStats, Schedule, View, without_functions
 from ...common.seqlen import SeqlenInfo, get_seqlen_info
 from ...common.tile_scheduler import get_work_tile, make_schedule
 from ...problem import Operands
@@ -119,6 +119,6 @@ def dq_postprocess(row_stats: RowStats, dq: View, params: Params, schedule: Sche
 def plan_dq_postprocess(
     plan: Plan, operands: Operands, row_stats: RowStats, dq: Buffer, params: Params, cfg: Config
 ) -> None:
-    cfg = replace(cfg, tile_outer=32, tile_inner=0, kv_outer=False)
+    params, cfg = without_functions(params, replace(cfg, tile_outer=32, tile_inner=0, kv_outer=False))
     schedule = make_schedule(operands, cfg)
     plan.launch(dq_postprocess, (schedule.total,), row_stats, view(dq), params, schedule, cfg, launch_pdl=True)
