@@ -14,7 +14,7 @@ from foveal._attention.mods.trace import trace
 from foveal.testing import offsets_of, random_qkv, reference_attention
 
 from . import mods
-from .targets import CPU, FULL, INTERPRETER, on
+from .targets import CPU, FULL, INTERPRETER, KERNELS, on
 
 both = on(CPU, INTERPRETER)
 slow_too = on(CPU, INTERPRETER) if FULL else on(CPU)
@@ -157,6 +157,44 @@ def test_captured_tensors_get_gradients(target):
 def test_t5_buckets(target, deterministic):
     qkv = target.qkv(1, 40, 200, 2, 16)
     mods.check_captured_gradients(target, mods.t5, [torch.randn(32, 2)], *qkv, deterministic=deterministic)
+
+
+@pytest.mark.parametrize(
+    ("index", "by_distance"),
+    [
+        (lambda h, i, j: i - j + 9, True),
+        (lambda h, i, j: (h + j.long() - i).clamp(-5, 5) * 2 + (j > i), True),
+        (lambda h, i, j: i + j, False),
+        (lambda h, i, j: i // 2 - j // 2, False),
+        (lambda h, i, j: 2 * i - j, False),
+        (lambda h, i, j: (i - j).minimum(i), False),
+        (lambda h, i, j: h, False),
+    ],
+)
+def test_which_tables_are_read_by_distance(index, by_distance):
+    from foveal._attention.mods.graph import parse
+    from foveal._attention.options import normalise
+
+    table, q = torch.randn(64), torch.randn(1, 4, 1, 8)
+    score_mod = foveal.ScoreMod(lambda s, b, h, i, j: s + table[index(h, i, j)])
+    graph = parse(normalise(q, q, q, score_mod=score_mod)[1].score_mod)
+    (load,) = (number for number, node in enumerate(graph.nodes) if node.op == "load")
+    assert graph.reads_by_distance(load) == by_distance
+
+
+@on(INTERPRETER, *KERNELS)
+def test_each_distance_gets_the_gradient_of_its_diagonal(target):
+    """That is what a bias of the same values gets, summed by PyTorch."""
+    queries, keys = 141, 203
+    q, k, v = target.qkv(1, queries, keys, 2, 32)
+    table = torch.randn(2, queries + keys, device=target.device, requires_grad=True)
+    distances = torch.arange(queries, device=target.device)[:, None] - torch.arange(keys, device=target.device)
+    outs = (
+        target.attention(q, k, v, score_mod=lambda s, b, h, i, j: s + table[h, i - j + keys]),
+        target.attention(q, k, v, bias=table[:, distances + keys]),
+    )
+    found, expected = (torch.autograd.grad(out, table, q)[0] for out in outs)
+    assert (found - expected).abs().max() < torch.finfo(q.dtype).eps * expected.abs().max()
 
 
 def test_gradients_in_fp64():

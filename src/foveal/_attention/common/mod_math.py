@@ -57,6 +57,29 @@ def clamp_index(index: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def on_each_diagonal(q_idx: tl.tensor, kv_idx: tl.tensor) -> tl.tuple:
+    """Return (2, M) queries and one key, whose distances are those of `diagonal_sums`."""
+    M: tl.constexpr = q_idx.shape[0]
+    return tl.min(q_idx) + tl.arange(0, M)[None, :] - M * tl.arange(0, 2)[:, None], tl.min(kv_idx)
+
+
+@triton.jit
+def diagonal_sums(values: tl.tensor) -> tl.tensor:
+    """Sum (M, N) values to (2, M). Entry (w, d) has those whose row less their column is d - M w."""
+    M: tl.constexpr = values.shape[0]
+    N: tl.constexpr = values.shape[1]
+    tl.static_assert(M >= N)
+    # In the order of an MMA accumulator's layout, the tile goes to shared memory with no bank conflicts.
+    flat = values.reshape(M // 8, 8, N // 8, 4, 2).permute(0, 2, 4, 1, 3).reshape(M * N)
+    column = tl.arange(0, M * N) // M
+    row = (tl.arange(0, M * N) + column) % M
+    place = (row // 8 * (N // 8) + column // 8) * 64 + column % 2 * 32 + row % 8 * 4 + column % 8 // 2
+    skewed = tl.gather(flat, place, 0).reshape(N, M)
+    wraps = tl.arange(0, N)[:, None] + tl.arange(0, M)[None, :] >= M
+    return tl.join(tl.sum(tl.where(wraps, 0.0, skewed), 0), tl.sum(tl.where(wraps, skewed, 0.0), 0)).trans()
+
+
+@triton.jit
 def scatter_add(sums: tl.tensor, offset: tl.tensor, values: tl.tensor, BUCKETS: tl.constexpr) -> None:
     """Add (M, N) values to `sums[offset]`. Those that are sure to share an address are summed first."""
     if len(offset.shape) == 0:

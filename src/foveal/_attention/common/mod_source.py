@@ -76,14 +76,22 @@ def gradient_function(text: str, slots: tuple[int, ...], fast: bool, of_slope: b
     found = differentiated(text)
     writer, loads = _Writer(found.graph, fast), found.by_loads_from(slots, of_slope)
     lines = list(writer.lines([*loads, *loads.values()]))
-    for load in loads:
-        node, offset = found.graph.nodes[load], "tl.cast(0, tl.int64)"
-        for axis, index in enumerate(_clamped(node, [f"v{arg}" for arg in node.args])):
-            offset = f"({offset}) * {_tensor(node)}.sizes[{axis}] + {index}"
-        buckets = any(found.graph.nodes[i].op not in _LINEAR for i in found.graph.needed_for(node.args))
-        values = f"tl.where(visible, ds * v{loads[load]}, 0.0)"
-        lines.append(f"mod_math.scatter_add(sums[{slots.index(node.detail)}], {offset}, {values}, {buckets})")
+    lines += [f"g{load} = tl.where(visible, ds * v{slope}, 0.0)" for load, slope in loads.items()]
+    relative = [load for load in loads if found.graph.reads_by_distance(load)]
+    lines += [_scatter(found.graph, load, slots, f"g{load}") for load in loads if load not in relative]
+    if relative:  # A whole diagonal has one address, so it is summed first, and its indices are worked out once.
+        lines.append("q_idx, kv_idx = mod_math.on_each_diagonal(q_idx, kv_idx)")
+        lines += writer.lines([arg for load in relative for arg in found.graph.nodes[load].args])
+        lines += [_scatter(found.graph, load, slots, f"mod_math.diagonal_sums(g{load})") for load in relative]
     return _jit("captured_gradients", f"score, {_INDICES}, captured, ds, visible, sums", lines or ["pass"])
+
+
+def _scatter(graph: Graph, load: int, slots: tuple[int, ...], values: str) -> str:
+    node, offset = graph.nodes[load], "tl.cast(0, tl.int64)"
+    for axis, index in enumerate(_clamped(node, [f"v{arg}" for arg in node.args])):
+        offset = f"({offset}) * {_tensor(node)}.sizes[{axis}] + {index}"
+    has_buckets = any(graph.nodes[index].op not in _LINEAR for index in graph.needed_for(node.args))
+    return f"mod_math.scatter_add(sums[{slots.index(node.detail)}], {offset}, {values}, {has_buckets})"
 
 
 @functools.cache

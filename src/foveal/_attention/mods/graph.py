@@ -5,6 +5,7 @@ An operator takes a graph as text, so an exported program needs nothing of the p
 
 import functools
 import json
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -58,8 +59,26 @@ class Graph(NamedTuple):
             "score" in inputs[index] or {"q_idx", "kv_idx"} <= inputs[index] for index in self.needed_for([self.result])
         )
 
+    def reads_by_distance(self, load: int) -> bool:
+        """Whether a load's indices depend on the query and the key, but only through `q_idx - kv_idx`."""
+        growth: list[float] = []  # of each node, when both grow by one; NaN if that is no constant
+        for node in self.nodes:
+            growth.append(_growth(node, [growth[arg] for arg in node.args]))
+        return growth[load] == 0 and self.inputs()[load] >= {"q_idx", "kv_idx"}
+
     def reads(self, name: str) -> bool:
         return name in self.inputs()[self.result]
+
+
+def _growth(node: Node, args: list[float]) -> float:
+    if node.op in INPUTS:
+        return {"q_idx": 1, "kv_idx": 1, "score": math.nan}.get(node.op, 0)
+    if all(arg == 0 for arg in args) or (node.op in ("lt", "le", "eq", "ne") and args[0] == args[1]):
+        return 0
+    signs = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "cast": (1,)}.get(node.op)
+    if signs is None or node.kind not in (INT, LONG):
+        return math.nan
+    return sum(sign * arg for sign, arg in zip(signs, args, strict=True))
 
 
 class Builder:
