@@ -175,7 +175,7 @@ def _consumer(
     WG: gl.constexpr,
 ) -> None:
     dq_or_dk, dv, smem_out = results
-    if cfg.pingpong:
+    if cfg.accumulates_dq:
         pingpong.begin(WG)
     count, work_count = 0, 0
     work = next_work(work_pipeline, work_count)
@@ -191,7 +191,7 @@ def _consumer(
             store_tile(tiles.scaled(state.acc, params.score.scale), dq_or_dk, smem_out, rows_out, cfg.dim, WG, cfg)
         count, work_count = state.count, work_count + 1
         work = next_work(work_pipeline, work_count)
-    if cfg.pingpong:
+    if cfg.accumulates_dq:
         pingpong.end(WG)
     tma.store_wait(0)
 

@@ -255,14 +255,12 @@ def backward_step(
     """Accumulate one inner block into dQ or dK and into dV, and add the previous block's dQ if that is fused."""
     count, acc, acc_dv = state.count, state.acc, state.acc_dv
     inner_qk = consumer_wait(pipes.inner_qk, count)
-    if cfg.pingpong:
+    if cfg.accumulates_dq:
         pingpong.sync(WG)
     p_dropped, ds, inner_dov = _p_and_ds(state, step, inner_qk, tile, pipes, params, WG, cfg)
-    if cfg.pingpong:
+    if cfg.accumulates_dq:
         pingpong.arrive(WG)
-    RELEASES_LATE: gl.constexpr = cfg.exp_overlaps_dp and not cfg.pingpong  # A release has a barrier, which delays dQ.
-    if not RELEASES_LATE:
-        release_outer(pipes, tile, step.ends_tile, cfg)
+    release_outer(pipes, tile, step.ends_tile, cfg)
     if cfg.computes_dv:
         p_dropped = mma.acc_to_operand(p_dropped, cfg.v_dim_chunks[0], inner_qk[0].dtype)
     else:
@@ -281,8 +279,6 @@ def backward_step(
         _accumulate_dq(dq_half, state, tile, row_stats, params, WG, cfg)
         warpgroup_barrier()
         producer_commit(ds_pipeline, count)
-    if RELEASES_LATE:
-        release_outer(pipes, tile, step.ends_tile, cfg)
     next_stats = prefetch_row_stats(pipes, count + 1, not step.ends_head, cfg)
 
     if cfg.kv_outer:

@@ -36,7 +36,6 @@ class HopperConfig(Config):
     computes_dq_or_dk: bool = False  # dK if `kv_outer`, and otherwise dQ
     computes_dv: bool = False
     accumulates_dq: bool = False  # see dq_accum.py
-    pingpong: bool = False  # see pingpong.py
     exp_overlaps_dp: bool = False  # P's exponentials are taken while the tensor cores compute dP
     prefetched_stats: int = 0  # how many of lse_log2 and delta are loaded a step ahead
     shares_gpu: bool = False  # kernels of other streams may hold some SMs: see scheduler.py
@@ -172,7 +171,7 @@ def backward_passes(base: Config, operands: Operands, options: Options) -> list[
         dv_passes = [replace(dkv_pass, computes_dq_or_dk=False, prefetched_stats=min(dkv_pass.prefetched_stats, 1))]
         dkv_pass = replace(dkv_pass, computes_dv=False)
     if cfg.max_padded_dim <= 192 and _dq_accumulation_pays(cfg, operands, options):  # Wider tiles leave dS no room.
-        dkv_pass = _with_dq_accumulation(dkv_pass, has_spare_registers and not options.has_mask_function)
+        dkv_pass = _with_dq_accumulation(dkv_pass, options)
     # dK and dV share the epilogue's buffer.
     dkv_pass = replace(dkv_pass, use_tma_store=cfg.use_tma_store and dkv_pass.head_dim_chunks == dkv_pass.v_dim_chunks)
     return [dkv_pass, *dv_passes] if dkv_pass.accumulates_dq else [dq_pass, dkv_pass, *dv_passes]
@@ -194,17 +193,15 @@ def _dq_accumulation_pays(cfg: Config, operands: Operands, options: Options) -> 
     return operands.cu_seqlens_q is None or operands.sequences * STATS_PADDING.value <= operands.q.shape[1]
 
 
-def _with_dq_accumulation(cfg: HopperConfig, is_plain: bool) -> HopperConfig:
+def _with_dq_accumulation(cfg: HopperConfig, options: Options) -> HopperConfig:
     """Each warpgroup computes half of dQ. If a step has only 64 queries, the head dim must split in two."""
     chunks = (32, 32) if cfg.tile_inner == 64 and cfg.head_dim_chunks == (64,) else cfg.head_dim_chunks
-    exp_overlaps_dp = is_plain and cfg.fused_exp and len(chunks) == 1
     return replace(
         cfg,
         accumulates_dq=True,
         head_dim_chunks=chunks,
         prefetched_stats=min(cfg.prefetched_stats, 1) if len(chunks) == 1 else 0,
-        exp_overlaps_dp=exp_overlaps_dp,
-        pingpong=not exp_overlaps_dp or cfg.tile_inner > 64,
+        exp_overlaps_dp=cfg.tile_inner > 64 and cfg.fused_exp and not options.has_mask_function,
     )
 
 
