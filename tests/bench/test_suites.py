@@ -13,7 +13,6 @@ from foveal._bench.suites import derivatives, first_call, flex, million, packed,
 
 CPU = torch.device("cpu")
 SMALL = Shape(2, 128, 4, 32)
-UNRECORDED = "alibi", "grouped-backward", "derivatives", "million", "models", "mods", "overlap"
 
 
 @pytest.mark.parametrize("name", suites.names())
@@ -106,7 +105,5 @@ def test_the_first_call_is_timed_in_a_new_process(monkeypatch):
 @pytest.mark.parametrize("name", suites.names())
 def test_every_suite_has_recorded_results_that_open(name):
     path = Path(__file__).parents[2] / "benchmarks" / "results" / f"{name}.json"
-    if name in UNRECORDED and not path.exists():
-        pytest.xfail("no run on a GPU has been recorded yet")
     report = Report.from_json(path.read_text())
     assert report.outcomes and not any(outcome.failed for outcome in report.outcomes)
