@@ -42,6 +42,7 @@ def _sharing_the_gpu():
 def pytest_configure():
     if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
         _round_to_bf16_as_a_gpu_does()
+        _broadcast_comparisons_as_booleans()
         _patch_the_language_once_in_each_launch()
 
 
@@ -56,6 +57,20 @@ def _round_to_bf16_as_a_gpu_does():
         return TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
 
     InterpreterBuilder.create_fp_trunc = narrowed
+
+
+def _broadcast_comparisons_as_booleans():
+    """The interpreter gives a comparison of scalars its operands' type, and in Triton 3.9 refuses that as a mask."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    splat = InterpreterBuilder.create_splat
+
+    def typed_splat(builder, block_type, scalar):
+        is_boolean = block_type.scalar == tl.int1
+        return splat(builder, block_type, TensorHandle(scalar.data, tl.int1) if is_boolean else scalar)
+
+    InterpreterBuilder.create_splat = typed_splat
 
 
 def _patch_the_language_once_in_each_launch():

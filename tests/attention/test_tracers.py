@@ -62,7 +62,8 @@ def test_forward_mode_raises_when_compiled(target, compiled):
     x = target.qkv(1, 8, 8, 2, 16)[0]
     with pytest.raises(Exception, match="forward-mode"):
         compiled(lambda x: torch.func.jvp(appending, (x,), (x,)))(x)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+    refusals = NotImplementedError, torch._dynamo.exc.Unsupported  # Dynamo's own, in torch 2.16, comes first.
+    with forward_ad.dual_level(), pytest.raises(refusals, match="forward-mode"):
         compiled(appending)(forward_ad.make_dual(x, x))
 
 
@@ -113,6 +114,7 @@ def test_exports_with_sizes_that_have_no_maximum(target):
 
 
 @on(CPU, HOPPER)
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no JIT tracer")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("name", ["attention", "sdpa", "softmax", "merge"])
 def test_the_jit_tracer_records_the_call(target, name):

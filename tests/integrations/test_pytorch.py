@@ -155,6 +155,7 @@ def test_an_exported_program_needs_no_foveal():
         assert_close(exported.module()(*inputs), Layer()(*inputs))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no JIT tracer")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 def test_a_traced_program_needs_no_foveal():
     inputs = tuple(t.detach() for t in qkv())

@@ -22,7 +22,8 @@ needs_pages = pytest.mark.skipif(
 def activated():
     foveal.integrations.pytorch.register()
     nn_attention.activate_flash_attention_impl("foveal")
-    yield
+    with nn_attention.sdpa_kernel(nn_attention.SDPBackend.FLASH_ATTENTION):  # or torch 2.16 would prefer cuDNN
+        yield
     nn_attention.restore_flash_attention_impl(False)
 
 
@@ -58,9 +59,13 @@ def assert_same_gradients(actual, expected, inputs):
 def test_varlen_attn(window, compiled, monkeypatch):
     monkeypatch.setattr(_flash, "internal", internal := mock.Mock(wraps=_flash.internal))
     q, k, v = randn(76, 2, 64), randn(119, 2, 64), randn(119, 2, 64)
-    function = torch.compile(varlen.varlen_attn, backend="aot_eager") if compiled else varlen.varlen_attn
     layout = offsets(Q_LENGTHS), offsets(K_LENGTHS), 70, 70
-    out, lse = function(q, k, v, *layout, window_size=window, return_aux=varlen.AuxRequest(lse=True))
+
+    def attend(q, k, v):
+        out, lse = varlen.varlen_attn(q, k, v, *layout, window_size=window, return_aux=varlen.AuxRequest(lse=True))
+        return out, lse.detach()  # torch 2.16 refuses a gradient on it, and a compiled function would pass zeros.
+
+    out, lse = (torch.compile(attend, backend="aot_eager") if compiled else attend)(q, k, v)
     parts = [
         by_hand(*one, *window) for one in zip(q.split(Q_LENGTHS), k.split(K_LENGTHS), v.split(K_LENGTHS), strict=True)
     ]

@@ -97,8 +97,17 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 def apply_at_this_level(function: type[torch.autograd.Function], *args: Any) -> Any:
     """For an autograd kernel, which the dispatcher calls once for each level of a functorch transform."""
-    with enable_single_level_autograd_function():
+    if not in_functorch():
         return direct_apply(function)(*args)
+    with enable_single_level_autograd_function():
+        return _single_level(function).apply(*args)
+
+
+@functools.cache
+def _single_level(function: type[torch.autograd.Function]) -> Any:
+    """The same methods in the class that functorch's own rules use. A transform takes any other for its own to run."""
+    methods = {name: value for name, value in vars(function).items() if isinstance(value, staticmethod)}
+    return type(function.__name__, (torch.autograd.function._SingleLevelFunction,), methods)
 
 
 def legacy_batch_level(value: Any) -> int:

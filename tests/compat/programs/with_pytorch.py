@@ -29,6 +29,8 @@ def check(name, forward, backward, lengths_backward):
     print(name, flush=True)
 
 
+if DEVICE == "cpu":
+    _fa4._get_device_major = lambda device: 9  # In torch 2.16 the provider asks for it at every call.
 check("FA3", _fa3._fa3_run_forward, _fa3._fa3_run_backward, (70, 70))
 check("FA4", _fa4._fa4_run_forward, _fa4._fa4_run_backward, ())
 
