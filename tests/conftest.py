@@ -43,6 +43,7 @@ def pytest_configure():
     if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
         _round_to_bf16_as_a_gpu_does()
         _broadcast_comparisons_as_booleans()
+        _unwrap_tensors_in_constants()
         _patch_the_language_once_in_each_launch()
 
 
@@ -71,6 +72,21 @@ def _broadcast_comparisons_as_booleans():
         return splat(builder, block_type, TensorHandle(scalar.data, tl.int1) if is_boolean else scalar)
 
     InterpreterBuilder.create_splat = typed_splat
+
+
+def _unwrap_tensors_in_constants():
+    """In the interpreter a constant times a tensor is a constant, which later Tritons no longer take for a tensor."""
+    import triton.language as tl
+    from triton.language.semantic import TritonSemantic
+
+    to_tensor = TritonSemantic.to_tensor
+
+    def unwrapped(semantic, value, *args, **keywords):
+        if isinstance(value, tl.constexpr) and isinstance(value.value, tl.tensor):
+            return value.value
+        return to_tensor(semantic, value, *args, **keywords)
+
+    TritonSemantic.to_tensor = unwrapped
 
 
 def _patch_the_language_once_in_each_launch():

@@ -150,7 +150,7 @@ def build_mod_lists(
     entries = block_lists.lists + block_list_offset(block_lists, work, first_head, params.seqlens, cfg)
     count, run_start, run_end = 0, 0, 0
     for base in range(0, blocks.count, RANGES * AT_ONCE):
-        ranges = _visible_ranges(base + tl.arange(0, RANGES) * AT_ONCE, blocks, rows, first_head, seqlen, params, cfg)
+        ranges = _visible_ranges(base + AT_ONCE * tl.arange(0, RANGES), blocks, rows, first_head, seqlen, params, cfg)
         first = tl.min(ranges)
         while first < NEVER:
             numbers, states = _states(first + tl.arange(0, AT_ONCE), blocks, rows, first_head, seqlen, params, cfg)
