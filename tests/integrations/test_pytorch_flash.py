@@ -88,6 +88,20 @@ def test_varlen_attn_over_pages_into_a_tensor():
     assert_close(out, torch.cat(expected))
 
 
+@pytest.mark.skipif(
+    "grad_logsumexp" not in str(torch.ops.aten._flash_attention_backward.default._schema), reason="needs a newer torch"
+)
+def test_the_backward_operator_takes_a_gradient_of_the_lse():
+    qkv = randn(40, 2, 64), randn(70, 2, 64), randn(70, 2, 64)
+    layout = offsets([40]), offsets([70]), 40, 70, 0.0, True
+    dout, dlse = torch.randn_like(qkv[0]), 8 * torch.randn(2, 40, device=DEVICE)
+    with torch.no_grad():
+        out, lse, *state, _ = torch.ops.aten._flash_attention_forward(*qkv, *layout, False)
+        found = torch.ops.aten._flash_attention_backward(dout, *qkv, out, lse, *layout, *state, grad_logsumexp=dlse)
+    for pair in zip(found, torch.autograd.grad(by_hand(*qkv, right=0), qkv, (dout, dlse)), strict=True):
+        assert_close(*pair)
+
+
 @pytest.mark.parametrize("heads_first", [False, True])
 def test_the_flash_backend_of_sdpa(heads_first):
     inputs = [randn(1, 2, n, 64) if heads_first else randn(1, n, 2, 64).transpose(1, 2) for n in (20, 33, 33)]

@@ -89,6 +89,7 @@ def _backward(
     scale: float | None = None,
     window_size_left: int | None = None,
     window_size_right: int | None = None,
+    grad_logsumexp: Tensor | None = None,
 ) -> tuple[Tensor, ...] | None:
     if _unsupported(query, value, dropout_p):
         return None
@@ -97,7 +98,8 @@ def _backward(
     options = _options(cum_seq_q, max_q, is_causal, scale, window_size_left, window_size_right)
     with torch.no_grad():
         problem = internal.normalise(query, key, value, internal.Seqlens(cum_seq_q, cum_seq_k), **options)
-        incoming = internal.BackwardInputs(grad_out, None, out.contiguous(), logsumexp.contiguous(), None)
+        dlse = None if grad_logsumexp is None else grad_logsumexp.float().reshape_as(logsumexp).contiguous()
+        incoming = internal.BackwardInputs(grad_out, dlse, out.contiguous(), logsumexp.contiguous(), None)
         gradients = internal.backward(*problem, incoming)
     pairs = zip((query, key, value), gradients[:3], strict=True)
     return tuple(_strided_like(tensor, gradient.view(tensor.shape)) for tensor, gradient in pairs)
