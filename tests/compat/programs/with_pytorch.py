@@ -1,5 +1,7 @@
 """For `foveal run`: PyTorch's own providers of FlashAttention, which call the libraries' low-level functions."""
 
+import inspect
+
 import torch
 from torch.nn import attention
 from torch.nn.attention import _fa3, _fa4
@@ -13,26 +15,35 @@ QKV = [t[0] for t in random_qkv(1, 100, 100, 2, 64, dtype=DTYPE, device=DEVICE)]
 DOUT = torch.randn_like(QKV[0]) + 1
 
 
-def expected(precision):
+def expected(precision, left):
     leaves = [t.detach().to(precision).requires_grad_() for t in QKV]
-    out = reference_attention(*leaves, causal=True, window=(9, None), sequences=Packed(OFFSETS), precision=precision)
+    out = reference_attention(*leaves, causal=True, window=(left, None), sequences=Packed(OFFSETS), precision=precision)
     return out, *torch.autograd.grad(out, leaves, DOUT.to(precision))
 
 
-def check(name, forward, backward, lengths_backward):
+def call(function, *tensors, **options):
+    """These functions are private, and each release of torch has its own choice of the options."""
+    names = inspect.signature(function).parameters
+    return function(*tensors, OFFSETS, OFFSETS, **{name: value for name, value in options.items() if name in names})
+
+
+def check(name, forward, backward):
     """The providers refuse CPU tensors, so this calls the functions behind that check."""
     attention.activate_flash_attention_impl(name)
-    out, lse = forward(*QKV, OFFSETS, OFFSETS, 70, 70, None, True, 9, -1, None)
-    found = out, *backward(DOUT, *QKV, out, lse, OFFSETS, OFFSETS, *lengths_backward, None, True, 9, -1)
-    for results in zip(found, expected(torch.float64), expected(DTYPE), strict=True):
+    left = 9 if "window_size_left" in inspect.signature(backward).parameters else None
+    options = {"scale": None, "is_causal": True, "window_size_left": left, "window_size_right": -1, "seqused_k": None}
+    options |= dict.fromkeys(("max_q", "max_k", "max_seqlen_q", "max_seqlen_k"), 70)
+    out, lse = call(forward, *QKV, **options)
+    found = out, *call(backward, DOUT, *QKV, out, lse, **options)
+    for results in zip(found, expected(torch.float64, left), expected(DTYPE, left), strict=True):
         assert_accurate(*results, name=name)
     print(name, flush=True)
 
 
 if DEVICE == "cpu":
     _fa4._get_device_major = lambda device: 9  # In torch 2.16 the provider asks for it at every call.
-check("FA3", _fa3._fa3_run_forward, _fa3._fa3_run_backward, (70, 70))
-check("FA4", _fa4._fa4_run_forward, _fa4._fa4_run_backward, ())
+check("FA3", _fa3._fa3_run_forward, _fa3._fa3_run_backward)
+check("FA4", _fa4._fa4_run_forward, _fa4._fa4_run_backward)
 
 # The other operators, with the schemas' defaults.
 ops, qkv = torch.ops.flash_attn_3, [t.detach()[None] for t in QKV]
