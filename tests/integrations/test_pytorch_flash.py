@@ -73,7 +73,7 @@ def test_varlen_attn(window, compiled, monkeypatch):
     assert_close(out, expected)
     assert_close(lse, torch.cat([part[1] for part in parts], 1))
     assert_same_gradients(out, expected, (q, k, v))
-    assert internal.forward.call_count == internal.backward.call_count == 1
+    assert internal.forward.call_count == internal.gradients.call_count == 1
 
 
 @needs_pages
@@ -117,8 +117,7 @@ def test_dropout_stays_with_pytorchs_kernel():
     inputs, results = [randn(1, 2, 64, 64) for _ in range(3)], []
     for _ in ("activated", "restored"):
         torch.manual_seed(0)
-        with nn_attention.sdpa_kernel(nn_attention.SDPBackend.FLASH_ATTENTION):
-            out = torch.nn.functional.scaled_dot_product_attention(*inputs, dropout_p=0.5)
+        out = torch.nn.functional.scaled_dot_product_attention(*inputs, dropout_p=0.5)
         results.append((out, *torch.autograd.grad(out, inputs, out.detach())))
         nn_attention.restore_flash_attention_impl(False)
     torch.testing.assert_close(*results)

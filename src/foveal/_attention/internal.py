@@ -17,6 +17,7 @@ from .mods.trace import Traced, both_masks, trace
 from .op import attend as forward
 from .op import attend_backward as backward
 from .op import attend_into as forward_into
+from .op import gradients
 from .options import normalise
 from .problem import UNBOUNDED, BackwardInputs, Gradients, Operands, Options
 
@@ -42,6 +43,7 @@ __all__ = [
     "dense_mask",
     "forward",
     "forward_into",
+    "gradients",
     "joined_keys",
     "kept_entries",
     "normalise",

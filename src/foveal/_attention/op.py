@@ -62,6 +62,23 @@ def attend_backward(operands: Operands, options: Options, inputs: BackwardInputs
     return Gradients(*_backward(*flattened(operands, options, *inputs, bias_grad)))
 
 
+def gradients(
+    operands: Operands,
+    options: Options,
+    dout: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    bias_grad: bool = False,
+    dlse: Tensor | None = None,
+) -> Gradients:
+    """The backward pass alone. `out` and `lse` may be those of attention over more keys than these."""
+    with torch.no_grad():
+        dout, out = dout.to(operands.out_dtype), out.to(operands.out_dtype).contiguous()
+        dlse = None if dlse is None else dlse.to(operands.lse_dtype).contiguous()
+        incoming = BackwardInputs(dout, dlse, out, lse.to(operands.lse_dtype).contiguous(), None)
+        return attend_backward(operands, options, incoming, bias_grad)
+
+
 def in_public_layout(operands: Operands, *results: Tensor) -> tuple[Tensor, ...]:
     """Packed results have no batch axis."""
     return results if operands.cu_seqlens_q is None else tuple([result.squeeze(0) for result in results])

@@ -17,13 +17,14 @@ from .._attention.internal import (
     checked_count,
     forward,
     forward_into,
+    gradients,
     normalise,
     with_fresh_dropout,
 )
 from .._merge import merge
 from .._runtime import OverlapError
 from ._arguments import FP8, autocast_mixed, autocasting, check_tensors, scalar
-from ._problem import gradients, with_seeded_dropout
+from ._problem import with_seeded_dropout
 from ._qv import check_qv, joined
 
 # foveal's names for arguments, and FlashAttention's.

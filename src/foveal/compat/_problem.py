@@ -1,9 +1,9 @@
-"""For interfaces that run the two passes as separate calls: a seed for dropout, and the backward pass alone."""
+"""For interfaces that run the two passes as separate calls: a seed for dropout."""
 
 import torch
 from torch import Tensor
 
-from .._attention.internal import BackwardInputs, Gradients, Operands, Options, backward, check_tensor
+from .._attention.internal import Operands, Options, check_tensor
 
 # SplitMix64's increment and its two rounds of shift and multiplier, as signed integers.
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
@@ -33,20 +33,3 @@ def with_seeded_dropout(operands: Operands, options: Options, rng_state: Tensor 
     for shift, multiplier in _ROUNDS:
         words = (words ^ ((words >> shift) & (2 ** (64 - shift) - 1))) * multiplier
     return operands._replace(dropout_keys=(words >> 32).to(torch.int32))
-
-
-def gradients(
-    operands: Operands,
-    options: Options,
-    dout: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    bias_grad: bool = False,
-    dlse: Tensor | None = None,
-) -> Gradients:
-    """The backward pass alone. `out` and `lse` may be those of attention over more keys than these."""
-    with torch.no_grad():
-        dout, out = dout.to(operands.out_dtype), out.to(operands.out_dtype).contiguous()
-        dlse = None if dlse is None else dlse.to(operands.lse_dtype).contiguous()
-        incoming = BackwardInputs(dout, dlse, out, lse.to(operands.lse_dtype).contiguous(), None)
-        return backward(operands, options, incoming, bias_grad)

@@ -98,9 +98,8 @@ def _backward(
     options = _options(cum_seq_q, max_q, is_causal, scale, window_size_left, window_size_right)
     with torch.no_grad():
         problem = internal.normalise(query, key, value, internal.Seqlens(cum_seq_q, cum_seq_k), **options)
-        dlse = None if grad_logsumexp is None else grad_logsumexp.float().reshape_as(logsumexp).contiguous()
-        incoming = internal.BackwardInputs(grad_out, dlse, out.contiguous(), logsumexp.contiguous(), None)
-        gradients = internal.backward(*problem, incoming)
+        dlse = None if grad_logsumexp is None else grad_logsumexp.reshape_as(logsumexp)
+        gradients = internal.gradients(*problem, grad_out, out, logsumexp, dlse=dlse)
     pairs = zip((query, key, value), gradients[:3], strict=True)
     return tuple(_strided_like(tensor, gradient.view(tensor.shape)) for tensor, gradient in pairs)
 

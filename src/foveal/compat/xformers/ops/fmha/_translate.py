@@ -7,9 +7,18 @@ import torch
 from torch import Tensor
 
 from ....._attention import attention, internal
-from ....._attention.internal import FLOATS, Operands, Options, Seqlens, check_tensor, normalise, with_fresh_dropout
+from ....._attention.internal import (
+    FLOATS,
+    Operands,
+    Options,
+    Seqlens,
+    check_tensor,
+    gradients,
+    normalise,
+    with_fresh_dropout,
+)
 from ...._arguments import autocast_mixed, autocasting, check_tensors, scalar, translating_errors
-from ...._problem import gradients, with_seeded_dropout
+from ...._problem import with_seeded_dropout
 from ._block_biases import BlockBias, BlockDiagonalMask
 from ._cache_biases import BlockDiagonalPaddedKeysMask, PagedBias, PagedBlockDiagonalPaddedKeysMask
 from ._dense_biases import AttentionBias, Band, LowerTriangularMask
