@@ -98,6 +98,8 @@ def test_the_backward_operator_takes_a_gradient_of_the_lse():
     with torch.no_grad():
         out, lse, *state, _ = torch.ops.aten._flash_attention_forward(*qkv, *layout, False)
         found = torch.ops.aten._flash_attention_backward(dout, *qkv, out, lse, *layout, *state, grad_logsumexp=dlse)
+        with pytest.raises(ValueError, match=r"grad_logsumexp must have shape \(2, 40\)"):
+            torch.ops.aten._flash_attention_backward(dout, *qkv, out, lse, *layout, *state, grad_logsumexp=dlse.T)
     for pair in zip(found, torch.autograd.grad(by_hand(*qkv, right=0), qkv, (dout, dlse)), strict=True):
         assert_close(*pair)
 

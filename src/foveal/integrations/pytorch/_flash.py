@@ -93,6 +93,8 @@ def _backward(
 ) -> tuple[Tensor, ...] | None:
     if _unsupported(query, value, dropout_p):
         return None
+    if grad_logsumexp is not None and grad_logsumexp.shape != logsumexp.shape:
+        raise ValueError(f"grad_logsumexp must have shape {tuple(logsumexp.shape)}, got {tuple(grad_logsumexp.shape)}")
     if cum_seq_q is not None:
         grad_out, out, logsumexp = grad_out[None], out[None], logsumexp[None]
     options = _options(cum_seq_q, max_q, is_causal, scale, window_size_left, window_size_right)
