@@ -62,8 +62,9 @@ def test_forward_mode_raises_when_compiled(target, compiled):
     x = target.qkv(1, 8, 8, 2, 16)[0]
     with pytest.raises(Exception, match="forward-mode"):
         compiled(lambda x: torch.func.jvp(appending, (x,), (x,)))(x)
-    refusals = NotImplementedError, torch._dynamo.exc.Unsupported  # Dynamo's own, in torch 2.16, comes first.
-    with forward_ad.dual_level(), pytest.raises(refusals, match="forward-mode"):
+    # From torch 2.14, Dynamo refuses a dual input before foveal sees it.
+    refusal = torch._dynamo.exc.Unsupported if torch.__version__ >= "2.14" else NotImplementedError
+    with forward_ad.dual_level(), pytest.raises(refusal, match="forward-mode"):
         compiled(appending)(forward_ad.make_dual(x, x))
 
 

@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 
 import triton
 
-from foveal._runtime import KernelCompileError, assembler, compiler
+from foveal._runtime import KernelCompileError, assembler, compiler, triton_version
 from foveal._runtime.launch import Launch
 from foveal._runtime.signature import BoundLaunch
 from tests.compile.cards import CARDS
@@ -101,3 +101,4 @@ def test_overlapping_compilations_each_get_their_ptxas():
     for thread in threads:
         thread.join()
     assert seen == {(False, usual), (True, "12.9")} and get_ptxas(90).version == usual
+    assert usual != "12.9" or triton_version() == (3, 8), "nothing was swapped"
