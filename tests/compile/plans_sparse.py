@@ -16,7 +16,7 @@ SEGMENTS = CSR.columns, schedules.row_segments(CSR)
 def gathered_sddmm(card, dim, dtype):
     a = meta(4, SIDE, dim, dtype=dtype)
     cfg, panels = tuning.sddmm_config(CSR, dim, dtype, True, card)
-    table = schedules.sddmm_segments(CSR, cfg.slots, cfg.rows_per_block, panels)
+    table = schedules.sddmm_segments(CSR, cfg.slots, cfg.rows_per_block, panels, cfg.compact)
     yield plan_for(card, families.gathered_sddmm, a, a, table, CSR.nnz, cfg)
 
 

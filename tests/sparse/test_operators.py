@@ -81,3 +81,11 @@ def test_pytorch_path_in_several_chunks(monkeypatch):
     mask = uneven_mask(20, 30, "cpu")
     check_attention(*normal("cpu", torch.bfloat16, (1, 20, 2, 8), (1, 30, 1, 8), (1, 30, 1, 8)), mask)
     check_sddmm(*normal("cpu", torch.bfloat16, (2, 20, 8), (2, 30, 8)), mask)
+
+
+@pytest.mark.parametrize("width", [1 << 16, (1 << 16) + 1])
+def test_sddmm_reaches_the_last_columns(kernel_device, width):
+    """Up to 2^16 columns, two share a word of the gather kernel's table."""
+    mask = torch.zeros(3, width, dtype=torch.bool, device=kernel_device)
+    mask[0, -5:], mask[2, 32760:32775], mask[2, -1] = True, True, True
+    check_sddmm(*normal(kernel_device, F32, (1, 3, 4), (1, width, 4)), mask, "gather", gradients=False)

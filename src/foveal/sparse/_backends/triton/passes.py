@@ -13,11 +13,11 @@ def sddmm(plan: Plan, a: Buffer, b: Buffer, csr: CsrIndices, strategy: str) -> B
     if strategy != "gather":
         tile = tuning.sddmm_tile(dim, a.dtype, tf32_allowed())
         tile_stats = csr.cached(schedules.tile_stats, tile.height, tile.width)
-        if strategy == "tiles" or tuning.sddmm_prefers_tiles(csr.nnz, tile_stats, tile):
+        if strategy == "tiles" or tuning.sddmm_prefers_tiles(csr.nnz, tile_stats, tile, dim, a.dtype):
             tiles, entries = buffers_of(plan, csr.cached(schedules.tiles_and_entries, tile.height, tile.width))
             return plans.tiled_sddmm(plan, a, b, tiles, entries, csr.nnz, tile_stats, tile)
     cfg, panels = tuning.sddmm_config(csr, dim, a.dtype, a.has_aligned_rows and b.has_aligned_rows, plan.device)
-    table = plan.constant(csr.cached(schedules.sddmm_segments, cfg.slots, cfg.rows_per_block, panels))
+    table = plan.constant(csr.cached(schedules.sddmm_segments, cfg.slots, cfg.rows_per_block, panels, cfg.compact))
     return plans.gathered_sddmm(plan, a, b, table, csr.nnz, cfg)
 
 

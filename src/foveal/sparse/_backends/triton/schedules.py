@@ -52,10 +52,11 @@ def row_segments(csr: CsrIndices) -> RowSegments:
     return RowSegments(table.to(dtype), split_rows.to(dtype), len(table), len(partials))
 
 
-def sddmm_segments(csr: CsrIndices, slots: int, rows_per_block: int, panels: int) -> Tensor:
+def sddmm_segments(csr: CsrIndices, slots: int, rows_per_block: int, panels: int, compact: bool) -> Tensor:
     """Split the rows into segments of at most `slots` entries, and order those by the column panel they lie in.
 
     The table is `(steps, 3 + slots, rows_per_block)`: a segment's row, first entry and length, then its columns.
+    If `compact`, the length shares the row's word, in its low four bits, and each two columns share one.
     """
     rows, columns = csr.rows().long(), csr.columns
     groups, order = ((columns // cdiv(csr.width, panels)).long() * csr.height + rows).sort(stable=True)
@@ -65,6 +66,9 @@ def sddmm_segments(csr: CsrIndices, slots: int, rows_per_block: int, panels: int
     dtype = csr.offsets.dtype
     fields = [field.to(dtype) for field in (rows[first], first, length)]
     fields += [columns[(first + slot).clamp(max=csr.nnz - 1)].to(dtype) for slot in range(slots)]
+    if compact:
+        pairs = [low | high << 16 for low, high in zip(fields[3::2], fields[4::2], strict=True)]
+        fields = [fields[0] << 4 | fields[2], fields[1], *pairs]
     return _padded(torch.stack(fields, 1), rows_per_block, 0).unflatten(0, (-1, rows_per_block)).mT.contiguous()
 
 

@@ -28,10 +28,14 @@ class SddmmConfig:
 
     rows_per_block: int  # row segments that one program processes side by side
     slots: int  # the most entries in a segment
+    lanes: int  # that share a dot product
     vector: int  # elements that a lane loads at once
+    vectors_held: int  # of the row of `a`, while each slot takes its turn
     unroll: int  # the unroll factor of the loop over the dim
     warps: int
     policy: str  # the eviction policy of data that is read only once
+    compact: bool  # see `sddmm_segments`
+    pins_sums: bool  # by inline PTX, which Triton's interpreter does not run
 
 
 @dataclass(frozen=True)
@@ -66,8 +70,28 @@ def sddmm_config(
         panels = fewest
     if per_row < panels:
         panels = 1
-    slots, unroll = 8 if per_row > 12 * panels else 4, min(cdiv(dim, 8 * vector), 4)
-    return SddmmConfig(128, slots, vector, unroll, 32, "evict_first" if row_bytes >= 512 else ""), panels
+    slots = 8 if per_row > 12 * panels else 4
+    # The L1 cache bounds the kernel. On short rows, fewer lanes leave more of it to `b` and less to shuffles.
+    lanes = 4 if slots == 8 and aligned and _is_one_line(dim, dtype) else 8
+    vectors = cdiv(dim, lanes * vector)
+    held = 4 if vectors == 4 else 1
+    return SddmmConfig(
+        rows_per_block=1024 // lanes,
+        slots=slots,
+        lanes=lanes,
+        vector=vector,
+        vectors_held=held,
+        unroll=min(vectors, 4) // held,
+        warps=32,
+        policy="evict_first" if row_bytes >= 512 else "",
+        compact=csr.width <= 1 << 16 and csr.height < 1 << 27,
+        pins_sums=not device.interpreted,
+    ), panels
+
+
+def _is_one_line(dim: int, dtype: torch.dtype) -> bool:
+    """Whether a row is one cache line of fp32."""
+    return dtype == torch.float32 and dim == 32
 
 
 def _precision(dtype: torch.dtype, tf32: bool) -> str:
@@ -96,8 +120,9 @@ def attention_fits_tiles(dim: int, v_dim: int, dtype: torch.dtype) -> bool:
     return (next_power_of_2(dim) + next_power_of_2(v_dim)) * dtype.itemsize <= MAX_TILED_ROW_BYTES
 
 
-def sddmm_prefers_tiles(nnz: int, tile_stats: TileStats, tile: Tile) -> bool:
-    return nnz > (0.12 if tile.precision == "tf32x3" else 0.025) * tile_stats.tiles * tile.height * tile.width
+def sddmm_prefers_tiles(nnz: int, tile_stats: TileStats, tile: Tile, dim: int, dtype: torch.dtype) -> bool:
+    density = 0.025 if tile.precision != "tf32x3" else 0.15 if _is_one_line(dim, dtype) else 0.12
+    return nnz > density * tile_stats.tiles * tile.height * tile.width
 
 
 def attention_prefers_tiles(nnz: int, tile_stats: TileStats, tile: Tile) -> bool:

@@ -8,43 +8,66 @@ from ..schedules import TileEntries, Tiles
 from .matrices import Matrices, Matrix, get_work_tile, matrix_at, row_pointers
 from .tiles import gather_rows, load_block, load_columns, load_rows
 
-LANES = tl.constexpr(8)  # So many lanes share a dot product. With 16 bytes each they read one cache line.
 SLICE = tl.constexpr(32)
 
 
 @triton.jit
 def _load_segments(table: tl.tensor, step: tl.tensor, CFG: tl.constexpr) -> tl.tuple:
-    fields: tl.tuple = ()
-    at = table + step.to(tl.int64) * ((3 + CFG.slots) * CFG.rows_per_block) + tl.arange(0, CFG.rows_per_block)[:, None]
-    for i in tl.static_range(3 + CFG.slots):
-        fields += (tl.load(at + i * CFG.rows_per_block, eviction_policy=CFG.policy),)
-    return fields
+    words: tl.tuple = ()
+    WORDS: tl.constexpr = 2 + CFG.slots // 2 if CFG.compact else 3 + CFG.slots
+    at = table + step.to(tl.int64) * (WORDS * CFG.rows_per_block) + tl.arange(0, CFG.rows_per_block)[:, None]
+    for i in tl.static_range(WORDS):
+        words += (tl.load(at + i * CFG.rows_per_block, eviction_policy=CFG.policy),)
+    return words
+
+
+@triton.jit
+def _fields(words: tl.tuple, CFG: tl.constexpr) -> tl.tuple:
+    """Return the segments' rows, first entries and lengths, and then each slot's columns: see `sddmm_segments`."""
+    if CFG.compact:
+        fields: tl.tuple = (words[0] >> 4, words[1], words[0] & 15)
+        for i in tl.static_range(2, len(words)):
+            fields += (words[i] & 0xFFFF, (words[i] >> 16) & 0xFFFF)
+        return fields
+    else:
+        return words
 
 
 @triton.jit
 def _load_vectors(
     rows: tl.tensor, valid: tl.tensor, start: int, DIM: tl.constexpr, CFG: tl.constexpr, POLICY: tl.constexpr
 ) -> tl.tensor:
-    """Load one vector for each lane, from column `start` of the rows: (rows_per_block, LANES * vector) in fp32."""
-    k = start + tl.arange(0, LANES * CFG.vector)[None, :]
-    if tl.constexpr(DIM) % (LANES * CFG.vector):
+    """Load one vector for each lane, from column `start` of the rows: (rows_per_block, lanes * vector) in fp32."""
+    WIDTH: tl.constexpr = CFG.lanes * CFG.vector
+    if CFG.lanes == 4:  # Neighbouring segments take opposite halves of a cache line, which lie in different banks.
+        start = (start // WIDTH ^ tl.arange(0, CFG.rows_per_block)[:, None] % 2) * WIDTH
+    k = start + tl.arange(0, WIDTH)[None, :]
+    if tl.constexpr(DIM) % (WIDTH * CFG.vectors_held):
         valid &= k < DIM
     return tl.load(rows + k, valid, 0.0, eviction_policy=POLICY).to(tl.float32)
 
 
 @triton.jit
 def _partial_dots(a: Matrix, b: Matrix, fields: tl.tuple, DIM: tl.constexpr, CFG: tl.constexpr) -> tl.tuple:
-    """Return each slot's per-lane partial sums, (rows_per_block, LANES). The row of `a` is read once for all slots."""
+    """Return each slot's per-lane partial sums, (rows_per_block, lanes). The row of `a` is read once for all slots."""
+    WIDTH: tl.constexpr = CFG.lanes * CFG.vector
     row, length = fields[0], fields[2]
     partials: tl.tuple = ()
     for _ in tl.static_range(CFG.slots):
-        partials += (tl.zeros((CFG.rows_per_block, LANES), tl.float32),)
-    for start in tl.range(0, DIM, LANES * CFG.vector, loop_unroll_factor=CFG.unroll):
-        x = _load_vectors(row_pointers(a, row), length > 0, start, DIM, CFG, CFG.policy)
+        partials += (tl.zeros((CFG.rows_per_block, CFG.lanes), tl.float32),)
+    for start in tl.range(0, DIM, WIDTH * CFG.vectors_held, loop_unroll_factor=CFG.unroll):
+        xs: tl.tuple = ()
+        for i in tl.static_range(CFG.vectors_held):
+            xs += (_load_vectors(row_pointers(a, row), length > 0, start + i * WIDTH, DIM, CFG, CFG.policy),)
         updated: tl.tuple = ()
         for slot in tl.static_range(CFG.slots):
-            y = _load_vectors(row_pointers(b, fields[3 + slot]), length > slot, start, DIM, CFG, "")
-            updated += (partials[slot] + tl.sum(tl.reshape(x * y, CFG.rows_per_block, LANES, CFG.vector), 2),)
+            total = partials[slot]
+            for i in tl.static_range(CFG.vectors_held):
+                y = _load_vectors(row_pointers(b, fields[3 + slot]), length > slot, start + i * WIDTH, DIM, CFG, "")
+                total += tl.sum(tl.reshape(xs[i] * y, CFG.rows_per_block, CFG.lanes, CFG.vector), 2)
+            if CFG.pins_sums:  # Triton 3.9 would put off every addition, and spill the products.
+                total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, False, 1)
+            updated += (total,)
         partials = updated
     return partials
 
@@ -55,7 +78,7 @@ def _butterfly(partials: tl.tuple, DISTANCE: tl.constexpr) -> tl.tuple:
     upper = (tl.arange(0, 2) == 1)[None, None, :, None]
     halved: tl.tuple = ()
     for pair in tl.static_range(len(partials) // 2):
-        even = tl.reshape(partials[2 * pair], partials[0].shape[0], LANES // 2 // DISTANCE, 2, DISTANCE)
+        even = tl.reshape(partials[2 * pair], partials[0].shape[0], partials[0].shape[1] // 2 // DISTANCE, 2, DISTANCE)
         odd = tl.reshape(partials[2 * pair + 1], even.shape)
         exchanged = tl.where(upper, odd, even) + tl.flip(tl.where(upper, even, odd), 2)
         halved += (tl.reshape(exchanged, partials[0].shape),)
@@ -63,13 +86,15 @@ def _butterfly(partials: tl.tuple, DISTANCE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _reduce_lanes(partials: tl.tuple, CFG: tl.constexpr) -> tl.tensor:
-    """Leave slot i's dot product in lane i. Eight slots take 7 shuffles, where eight separate sums would take 24."""
+def _reduce_lanes(partials: tl.tuple, CFG: tl.constexpr) -> tl.tuple:
+    """Leave slot i's dot product in lane i, wrapping round. Eight slots take 7 shuffles, and separate sums 24."""
     for level in tl.static_range(3):
-        if len(partials) > 1:
+        if len(partials) > 1 and 1 << level < CFG.lanes:
             partials = _butterfly(partials, 1 << level)
-    groups = tl.reshape(partials[0], CFG.rows_per_block, LANES // CFG.slots, CFG.slots)
-    return tl.reshape(tl.broadcast_to(tl.sum(groups, 1, keep_dims=True), groups.shape), partials[0].shape)
+    if CFG.slots < CFG.lanes:
+        groups = tl.reshape(partials[0], CFG.rows_per_block, CFG.lanes // CFG.slots, CFG.slots)
+        partials = (tl.reshape(tl.broadcast_to(tl.sum(groups, 1, keep_dims=True), groups.shape), partials[0].shape),)
+    return partials
 
 
 @triton.jit
@@ -80,16 +105,19 @@ def gathered(
     """A program takes many consecutive steps, so that the panel of `b` which they share stays in its L1 cache."""
     first = tl.program_id(0).to(tl.int64) * per_program
     batch, step = (first // steps).to(tl.int32), (first % steps).to(tl.int32)
-    lane = tl.arange(0, LANES)[None, :]
+    lane = tl.arange(0, CFG.lanes)[None, :]
     prefetched = _load_segments(table, step, CFG)
     if PDL:  # The previous kernel does not write the table, so that could be read before this wait.
         pdl_wait_and_launch()
     for _ in range(tl.minimum(all_steps - first, per_program).to(tl.int32)):
-        fields, wraps = prefetched, step + 1 == steps
+        fields, wraps = _fields(prefetched, CFG), step + 1 == steps
         step = tl.where(wraps, 0, step + 1)
         prefetched = _load_segments(table, step, CFG)
         partials = _partial_dots(matrix_at(a, batch, 0), matrix_at(b, batch, 0), fields, DIM, CFG)
-        tl.store(matrix_at(out, batch, 0).base + fields[1] + lane, _reduce_lanes(partials, CFG), lane < fields[2])
+        dots = _reduce_lanes(partials, CFG)
+        for i in tl.static_range(len(dots)):
+            slot = lane + i * CFG.lanes
+            tl.store(matrix_at(out, batch, 0).base + fields[1] + slot, dots[i], slot < fields[2])
         batch += wraps.to(tl.int32)
 
 
