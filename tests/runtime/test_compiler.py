@@ -1,5 +1,8 @@
 """Kernels are compiled side by side, and each once. Triton's compiler is replaced by one that only keeps time."""
 
+import os
+import subprocess
+import sys
 import threading
 from types import SimpleNamespace
 
@@ -102,3 +105,17 @@ def test_overlapping_compilations_each_get_their_ptxas():
         thread.join()
     assert seen == {(False, usual), (True, "12.9")} and get_ptxas(90).version == usual
     assert usual != "12.9" or triton_version() == (3, 8), "nothing was swapped"
+
+
+def test_every_kernel_has_a_key_in_tritons_cache():
+    """If working out a key raises, Triton keeps a placeholder, under which a second attempt finds stale code."""
+    code = """
+import importlib, pkgutil, foveal, triton
+names = [module.name for module in pkgutil.walk_packages(foveal.__path__, "foveal.") if ".backends." in module.name
+         or "._backends." in module.name or ".common." in module.name]
+found = [value for name in names for value in vars(importlib.import_module(name)).values()]
+print(len({kernel.cache_key for kernel in found if isinstance(kernel, triton.JITFunction)}))
+"""
+    done = subprocess.run([sys.executable, "-c", code], env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    assert int(done.stdout) > 200
