@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ..attention.cases import VARIANTS, Size, build
-from ..attention.targets import FULL, HOPPER, on, with_gradients
+from ..attention.targets import FP8, FULL, HOPPER, on, with_gradients
 from ..attention.test_serving import CACHES, MIXES, step
 
 REPEATS = 10_000 if FULL else 100
@@ -76,6 +76,45 @@ def test_forward_mode_repeats_on_two_streams(target):
         with torch.cuda.graph(graph, stream=stream):
             changed |= (jvp()[1] != first).any()
         kept.append((changed, first, inputs))
+    replay(graphs, streams)
+    assert not any(changed for changed, *_ in kept)
+
+
+def _both_passes(attention, inputs, **options):
+    return with_gradients(attention, *inputs, **options)
+
+
+def _functions(attention, inputs):
+    score_mod, mask_mod = (
+        lambda score, b, h, q, k: score + (q - k) / 512,
+        lambda b, h, q, k: (q // 300 + k // 200) % 2 == 0,
+    )
+    return with_gradients(attention, *inputs, score_mod=score_mod, mask_mod=mask_mod)
+
+
+def _fp8(attention, inputs):
+    return [attention(*(tensor.to(FP8) for tensor in inputs))]
+
+
+def _second_derivative(attention, inputs):
+    leaves = [tensor[:, :300, :4].detach().requires_grad_() for tensor in inputs]
+    gradients = torch.autograd.grad(attention(*leaves), leaves, leaves[2], create_graph=True)
+    return torch.autograd.grad(gradients, leaves, leaves)
+
+
+@on(HOPPER)
+@pytest.mark.parametrize("work", [_both_passes, _functions, _fp8, _second_derivative], ids=lambda work: work.__name__)
+def test_many_waves_repeat_on_two_streams(target, work):
+    """With several waves, the backward kernel's thread blocks wait for each other while the other stream holds SMs."""
+    streams, graphs, kept = [torch.cuda.Stream() for _ in range(2)], [torch.cuda.CUDAGraph() for _ in range(2)], []
+    for stream, graph in zip(streams, graphs, strict=True):
+        inputs = target.qkv(2, 1100, 1100, 20, 128)
+        first, changed = work(target.attention, inputs), target.integers(0)
+        roundings = [torch.finfo(tensor.dtype).eps * tensor.abs().max() for tensor in first]
+        with torch.cuda.graph(graph, stream=stream):
+            for again, usual, rounding in zip(work(target.attention, inputs), first, roundings, strict=True):
+                changed |= ~((again - usual).norm(torch.inf) <= rounding)
+        kept.append((changed, first, roundings, inputs))
     replay(graphs, streams)
     assert not any(changed for changed, *_ in kept)
 

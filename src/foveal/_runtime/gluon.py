@@ -37,6 +37,7 @@ class Registers(NamedTuple):
 REGISTERS = {
     (1, (1,)): Registers(168, 248, (88,)),
     (2, (1,)): Registers(168, 240, (24,)),
+    (2, (1, 1, 2)): Registers(168, 240, (24, 24, 24)),
     (3, (1,)): Registers(128, 160, (32,)),
     (1, (4,)): Registers(168, 248, (88,)),
     (2, (4,)): Registers(168, 224, (56,)),

@@ -23,7 +23,7 @@ from ..._runtime.pdl import pdl_wait_and_launch, supports_pdl
 from ..problem import BackwardInputs, Operands
 from . import tiles
 from .params import view
-from .records import Config, Params, RowOutputs, RowStats, Schedule, View, without_functions
+from .records import Config, DqAccum, Params, RowOutputs, RowStats, Schedule, View, without_functions
 from .scores import LOG2E, dropout_row_words
 from .seqlen import SeqlenInfo, get_seqlen_info, packed_first_block
 from .tile_scheduler import get_work_tile, make_schedule
@@ -80,12 +80,33 @@ def load_row_stats(row_stats: RowStats, offset: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def dq_accum_pointers(
-    row_stats: RowStats, query: tl.tensor, head: tl.tensor, seqlen: SeqlenInfo, params: Params, cfg: tl.constexpr
-) -> tl.tensor:
-    """Return pointers to the queries' rows in the dQ accumulator, shaped as `query`."""
-    width: tl.constexpr = cfg.head_dim_chunks[0] + (cfg.head_dim_chunks[1] if len(cfg.head_dim_chunks) > 1 else 0)
-    return row_stats.dq_accum + (row_stats_offset(row_stats, head, seqlen, params) + query) * width
+def dq_accum_blocks(row_stats: RowStats, head: tl.tensor, seqlen: SeqlenInfo, params: Params) -> tl.tuple:
+    """Return a head's first block of the dQ accumulator, and how many blocks each head of its sequence has."""
+    seqlens = params.seqlens
+    if seqlens.cu_seqlens_q is None:
+        count = row_stats.rows // STATS_PADDING
+        first = seqlen.q_batch * count
+    else:
+        count = tl.cdiv(seqlen.q_length, STATS_PADDING)
+        first = packed_first_block(seqlens.cu_seqlens_q, seqlen.seq_idx, seqlens.queries, STATS_PADDING, 1)
+    return first * params.heads + head * count, count
+
+
+@triton.jit
+def dq_accum_pointers(accum: DqAccum, block: tl.tensor, row: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """Return pointers to rows of the dQ accumulator, counted from a block's first and shaped as `row`."""
+    return accum.base + (block.to(tl.int64) * STATS_PADDING + row) * cfg.padded_dim
+
+
+@triton.jit
+def _reset_dq_accum(accum: DqAccum, block: tl.tensor, part: tl.tensor, cfg: tl.constexpr) -> None:
+    if block < accum.prezeroed:
+        rows = dq_accum_pointers(accum, block, part * SLICE + tl.arange(0, SLICE), cfg)[:, None]
+        for i in tl.static_range(len(cfg.head_dim_chunks)):
+            tl.store(rows + i * cfg.head_dim_chunks[0] + tl.arange(0, cfg.head_dim_chunks[i])[None, :], 0.0)
+    tl.store(accum.next_to_zero, accum.prezeroed, (part == 0) & (block == 0))
+    tl.store(accum.is_zeroed + block, (block < accum.prezeroed).to(tl.int32), part == 0)
+    tl.store(accum.tiles_done + block, 0, part == 0)
 
 
 @triton.jit
@@ -128,7 +149,7 @@ def bwd_preprocess(
     cfg: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Write the statistics of SLICE queries, zero their dQ accumulator, and write their part of the sink's gradient."""
+    """Write the statistics of SLICE queries and their part of the sink's gradient, and reset the dQ accumulator."""
     if PDL:
         pdl_wait_and_launch()
     if flags is not None:
@@ -136,6 +157,8 @@ def bwd_preprocess(
         tl.store(flags.words + word, (word == 0).to(tl.int32), (flags.is_reset == 0) & (tl.program_id(0) == 0))
     SLICES: tl.constexpr = STATS_PADDING // SLICE
     index, part = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES
+    if row_stats.dq_accum is not None:
+        _reset_dq_accum(row_stats.dq_accum, index, part, cfg)
     work = get_work_tile(index, schedule, params.seqlens, cfg)
     dsink = 0.0
     if work.block >= 0:
@@ -166,10 +189,6 @@ def bwd_preprocess(
         owned = query < seqlen.q_length if params.compact_stats else None
         for i in tl.static_range(len(planes)):
             tl.store(pointers + i * tl.cast(row_stats.plane, tl.int64), planes[i], owned)
-        if row_stats.dq_accum is not None:
-            rows = dq_accum_pointers(row_stats, query, work.head, seqlen, params, cfg)[:, None]
-            for i in tl.static_range(len(cfg.head_dim_chunks)):
-                tl.store(rows + i * cfg.head_dim_chunks[0] + tl.arange(0, cfg.head_dim_chunks[i])[None, :], 0.0)
         if dsink_partials is not None:
             logits = params.score.sink_logits
             sink = tl.load(logits.base + work.head * logits.stride).to(tl.float32)
@@ -187,7 +206,7 @@ def plan_bwd_preprocess(
     inputs: BackwardInputs,
     params: Params,
     cfg: Config,
-    accumulates_dq: bool = False,
+    dq_accum: DqAccum | None = None,
     flags: Flags | None = None,
 ) -> tuple[RowStats, Buffer | None]:
     """Return the statistics, and the partial sums of the sink logits' gradient, `(parts, H)`."""
@@ -199,7 +218,6 @@ def plan_bwd_preprocess(
         used = operands.q.shape[1] + operands.sequences * COMPACT_PADDING.value
         rows = (cdiv(used, STATS_PADDING.value) + 1) * STATS_PADDING.value
     planes = plan.empty((3 if params.dropout is None else 5, batch, heads, rows), torch.float32)
-    dq_accum = plan.empty((batch, heads, rows, sum(cfg.head_dim_chunks)), torch.float32) if accumulates_dq else None
     row_stats = RowStats(planes, Divisible(batch * heads * rows), Divisible(rows), dq_accum)
     blocks = schedule.total * STATS_PADDING.value // SLICE.value
     dsink_partials = None if operands.sink_logits is None else plan.empty((blocks // heads, heads), torch.float32)

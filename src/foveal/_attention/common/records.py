@@ -37,8 +37,12 @@ class Config:
     block_size: tuple[int, ...] = ()  # the queries and keys of a block mask's blocks
 
     @property
+    def padded_dim(self) -> int:
+        return sum(self.head_dim_chunks)
+
+    @property
     def max_padded_dim(self) -> int:
-        return max(sum(self.head_dim_chunks), sum(self.v_dim_chunks))
+        return max(self.padded_dim, sum(self.v_dim_chunks))
 
 
 def common_config(cfg: Config) -> Config:
@@ -215,13 +219,24 @@ class RowOutputs(NamedTuple):
     max_score: Any = None  # only if the caller asked for it
 
 
+class DqAccum(NamedTuple):
+    """The fp32 sums of dQ, and how far the backward kernel's roles have come with them: see dq_accum.py."""
+
+    base: Any  # (blocks, 128, padded dim), by sequence and then by head
+    blocks: int
+    prezeroed: int  # the first blocks, which the preprocess kernel zeroes
+    next_to_zero: Any  # a counter of blocks
+    is_zeroed: Any  # (blocks,)
+    tiles_done: Any  # (blocks,): at a head's first block, the work tiles that have added all their terms
+
+
 class RowStats(NamedTuple):
     """What the backward pass needs of each query, with every sequence padded to whole tiles: see bwd_preprocess.py."""
 
     base: Any  # (planes, B, H, rows)
     plane: int  # the stride between planes
     rows: int
-    dq_accum: Any  # (B, H, rows, padded dim) in fp32, if dQ is accumulated across thread blocks
+    dq_accum: Any  # a DqAccum, if dQ is accumulated across thread blocks
 
 
 def without_functions(params: Params, cfg: Config) -> tuple[Params, Config]:

@@ -1,7 +1,13 @@
-"""Inline PTX that steers the compiler."""
+"""Inline PTX that steers the compiler, or that Gluon has no name for."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+
+
+@gluon.jit
+def address_of(pointers: gl.tensor) -> gl.tensor:
+    """Return pointers as int64, and have them worked out here rather than where they are used."""
+    return gl.inline_asm_elementwise("mov.b64 $0, $1;", "=l,l", [pointers.to(gl.int64)], gl.int64, False, 1)
 
 
 @gluon.jit
@@ -11,7 +17,27 @@ def no_hoist(value: gl.tensor) -> gl.tensor:
     A pointer must be aligned to 16 bytes.
     """
     if value.dtype.is_ptr():
-        address = gl.inline_asm_elementwise("mov.b64 $0, $1;", "=l,l", [value.to(gl.int64)], gl.int64, False, 1)
-        return gl.multiple_of(address.to(value.dtype), 16)
+        return gl.multiple_of(address_of(value).to(value.dtype), 16)
     else:
         return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], value.dtype, False, 1)
+
+
+@gluon.jit
+def acquire_fence() -> None:
+    """Order what follows after the stores of the thread blocks whose flags this thread has seen."""
+    gl.inline_asm_elementwise("fence.acq_rel.gpu;", "=r,~{memory}", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def sleep(NANOSECONDS: gl.constexpr) -> None:
+    gl.inline_asm_elementwise("nanosleep.u32 $1;", "=r,r", [gl.to_tensor(NANOSECONDS)], gl.int32, False, 1)
+
+
+@gluon.jit
+def reduce_add(addresses: gl.tensor, values: gl.tensor) -> None:
+    """Add each run of four fp32 values to global memory, from the address of its first.
+
+    In a kernel with a fence, Triton 3.6's `atomic_add` would fetch the old values.
+    """
+    ASM: gl.constexpr = "red.relaxed.gpu.global.add.v4.f32 [$4], {$8, $9, $10, $11};"
+    gl.inline_asm_elementwise(ASM, "=r,=r,=r,=r,l,l,l,l,f,f,f,f", [addresses, values], gl.int32, False, 4)

@@ -28,12 +28,14 @@ def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_
 
 
 @gluon.jit
-def make_pipeline(buffers: gl.tuple, PRODUCERS: gl.constexpr, CONSUMERS: gl.constexpr) -> Pipeline:
-    """Add barriers to (stages, ...) buffers. With no CONSUMERS, there are no empty barriers.
+def make_pipeline(
+    buffers: gl.tuple, PRODUCERS: gl.constexpr, CONSUMERS: gl.constexpr, BARE_STAGES: gl.constexpr = 0
+) -> Pipeline:
+    """Add barriers to (stages, ...) buffers, or make BARE_STAGES of them alone. No CONSUMERS means no empty barriers.
 
     No barrier may go unused: the compiler would put data at its address, which the barrier's cache later overwrites.
     """
-    STAGES: gl.constexpr = buffers[0].shape[0]
+    STAGES: gl.constexpr = buffers[0].shape[0] if len(buffers) > 0 else BARE_STAGES
     return Pipeline(buffers, _barriers(STAGES, PRODUCERS), _barriers(STAGES, CONSUMERS) if CONSUMERS > 0 else ())
 
 
@@ -111,9 +113,27 @@ def producer_acquire(pipe: Pipeline, count: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def producer_commit(pipe: Pipeline, count: gl.tensor) -> None:
+def producer_wait_released(pipe: Pipeline, count: gl.tensor) -> None:
+    """Wait until the consumers have released the stage that was committed at `count`."""
+    mbarrier.wait(pipe.empty.index(_stage_of(pipe, count)), _phase_of(pipe, count))
+
+
+@gluon.jit
+def _arrive(barrier: gl.shared_memory_descriptor, when: gl.tensor, SYNCED: gl.constexpr) -> None:
+    """One thread arrives for its warpgroup, which is SYNCED if it has just passed a barrier or waited for an MMA.
+
+    Triton puts a barrier of its own before each arrival, but 3.6 spares one that expects a number of bytes.
+    """
+    if SYNCED:
+        mbarrier.expect(barrier, 0, when)
+    else:
+        mbarrier.arrive(barrier, pred=when)
+
+
+@gluon.jit
+def producer_commit(pipe: Pipeline, count: gl.tensor, SYNCED: gl.constexpr = False) -> None:
     """Arrive on the full barrier of a stage that threads have written."""
-    mbarrier.arrive(full_barrier(pipe, count))
+    _arrive(full_barrier(pipe, count), True, SYNCED)
 
 
 @gluon.constexpr_function
@@ -139,9 +159,9 @@ def consumer_wait(pipe: Pipeline, count: gl.tensor, when: gl.tensor = True) -> g
 
 
 @gluon.jit
-def consumer_release(pipe: Pipeline, count: gl.tensor, when: gl.tensor = True) -> None:
-    """One thread arrives on the empty barrier. Call warpgroup_barrier() first if threads loaded from the stage."""
-    mbarrier.arrive(pipe.empty.index(_stage_of(pipe, count)), pred=when)
+def consumer_release(pipe: Pipeline, count: gl.tensor, when: gl.tensor = True, SYNCED: gl.constexpr = False) -> None:
+    """Arrive on the empty barrier. Call warpgroup_barrier() first if threads loaded from the stage."""
+    _arrive(pipe.empty.index(_stage_of(pipe, count)), when, SYNCED)
 
 
 @gluon.jit

@@ -2,15 +2,15 @@
 
 Q and K make the scores, and dO and V make dP. A thread block keeps an outer tile of one tensor from each pair
 (`outer_qk`, `outer_dov`), and loops over tiles of the other two (`inner_qk`, `inner_dov`). With keys outside it
-computes dK, dV or both, and can accumulate dQ as well: see dq_accum.py. With queries outside it computes dQ, and sums
-nothing across thread blocks.
+computes dK, dV or both, and can accumulate dQ as well, with the help of three spare warps: see dq_accum.py. With
+queries outside it computes dQ, and sums nothing across thread blocks.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from ...._runtime.gluon import warp_specialize
+from ...._runtime.gluon import warp_specialize, warpgroup_barrier
 from ...common import tiles
 from ...common.bwd_preprocess import load_row_stats, row_stats_first_row, row_stats_offset
 from ...common.mask import block_at, get_block_range
@@ -18,7 +18,7 @@ from ...common.records import BlockLists, Params, RowStats, Schedule, View
 from ...common.scores import get_scales
 from ...common.seqlen import SeqlenInfo, get_seqlen_info
 from ...common.tile_scheduler import WorkTile
-from ..gluon.pipeline import Pipeline, consumer_wait, load_stage, tma_pipeline
+from ..gluon.pipeline import Pipeline, consumer_release, consumer_wait, load_stage, tma_pipeline
 from ..gluon.scheduler import (
     find_work,
     first_index,
@@ -42,6 +42,8 @@ from .backward_step import (
     release_outer,
 )
 from .dq_accum import make_ds_pipeline
+from .dq_postprocess import Postprocess, postprocess_finished_heads
+from .dq_zeroing import make_accum_pipeline, zero_dq_accum
 from .mma import ROWS
 from .store import OutputRows, allocate_smem_out, store_tile
 
@@ -53,14 +55,20 @@ def _heads_per_tile(schedule: Schedule, cfg: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _row_stats_coords(
-    maps: gl.tuple, seqlen: SeqlenInfo, head: gl.tensor, start: gl.tensor, params: Params
-) -> gl.tuple:
-    """Return the TMA coordinates, in each plane of the row statistics, of the queries from `start`."""
+def _load_row_stats(
+    pipe: Pipeline,
+    count: gl.tensor,
+    source: TmaTensor,
+    seqlen: SeqlenInfo,
+    head: gl.tensor,
+    start: gl.tensor,
+    params: Params,
+) -> None:
+    """Fill a stage with each plane of the row statistics, for the queries from `start`."""
     coords: gl.tuple = ()
-    for plane in gl.static_range(len(maps)):
+    for plane in gl.static_range(len(source.maps)):
         coords += ((plane, seqlen.q_batch, head, row_stats_first_row(seqlen, params) + start),)
-    return coords
+    load_stage(pipe, count, source.maps, coords)
 
 
 @gluon.jit
@@ -74,6 +82,7 @@ def _producer(
     block_lists: BlockLists,
     cfg: gl.constexpr,
 ) -> None:
+    STATS_LAST: gl.constexpr = cfg.stages[4] < cfg.stages[3]  # The pipeline with the fewest stages is free last.
     count, work_count = 0, 0
     work, index = find_work(first_index(counter, cfg), counter, schedule, params.seqlens, cfg)
     publish_work(work_pipeline, work_count, work)
@@ -89,11 +98,12 @@ def _producer(
             blocks = get_block_range(work, head, seqlen, params, block_lists, cfg)
             for step in range(blocks.count):
                 start, inner_head = block_at(blocks, step, block_lists, cfg)[0], head if cfg.kv_outer else kv_head
-                if cfg.kv_outer:
-                    maps = sources.row_stats.maps
-                    load_stage(pipes.row_stats, count, maps, _row_stats_coords(maps, seqlen, head, start, params))
+                if cfg.kv_outer and not STATS_LAST:
+                    _load_row_stats(pipes.row_stats, count, sources.row_stats, seqlen, head, start, params)
                 load_rows(pipes.inner_qk, count, sources.inner_qk, seqlen, inner_head, start, not cfg.kv_outer)
                 load_rows(pipes.inner_dov, count, sources.inner_dov, seqlen, inner_head, start, not cfg.kv_outer)
+                if cfg.kv_outer and STATS_LAST:
+                    _load_row_stats(pipes.row_stats, count, sources.row_stats, seqlen, head, start, params)
                 count += 1
         work_count += 1
         work, index = find_work(next_index(index, counter, cfg), counter, schedule, params.seqlens, cfg)
@@ -164,7 +174,7 @@ def _mainloop(
 def _consumer(
     pipes: BackwardLoads,
     work_pipeline: Pipeline,
-    ds_pipeline: Pipeline,
+    dq_pipelines: gl.tuple,
     row_stats: RowStats,
     needs_max: gl.tensor,
     results: gl.tuple,
@@ -175,18 +185,23 @@ def _consumer(
     WG: gl.constexpr,
 ) -> None:
     dq_or_dk, dv, smem_out = results
+    ds_pipeline, accum_pipeline = dq_pipelines
     if cfg.accumulates_dq:
         pingpong.begin(WG)
     count, work_count = 0, 0
     work = next_work(work_pipeline, work_count)
     while work.block >= 0:
         tile = _begin_tile(work, work_count, pipes, row_stats, needs_max, params, schedule, WG, cfg)
+        if cfg.accumulates_dq:
+            consumer_wait(accum_pipeline, work_count)
         state = _mainloop(count, tile, pipes, ds_pipeline, row_stats, params, schedule, block_lists, WG, cfg)
+        rows_out = OutputRows(tile.seqlen, work.head, work.block * cfg.tile_outer + WG * ROWS)
+        if cfg.computes_dv:  # This goes first, since the last dQ must wait for the other warpgroup's dS.
+            store_tile(tiles.scaled(state.acc_dv, tile.scales.out), dv, smem_out, rows_out, cfg.v_dim, WG, cfg)
         if cfg.accumulates_dq:
             finish_dq(state, tile, pipes, ds_pipeline, row_stats, params, WG, cfg)
-        rows_out = OutputRows(tile.seqlen, work.head, work.block * cfg.tile_outer + WG * ROWS)
-        if cfg.computes_dv:
-            store_tile(tiles.scaled(state.acc_dv, tile.scales.out), dv, smem_out, rows_out, cfg.v_dim, WG, cfg)
+            warpgroup_barrier()
+            consumer_release(accum_pipeline, work_count)
         if cfg.computes_dq_or_dk:
             store_tile(tiles.scaled(state.acc, params.score.scale), dq_or_dk, smem_out, rows_out, cfg.dim, WG, cfg)
         count, work_count = state.count, work_count + 1
@@ -203,6 +218,7 @@ def hopper_backward(
     needs_max: gl.tensor,
     dq_or_dk: TmaTensor | View,
     dv: TmaTensor | View,
+    post: Postprocess,
     counter: gl.tensor,
     params: Params,
     schedule: Schedule,
@@ -218,14 +234,20 @@ def hopper_backward(
         tma_pipeline(sources.row_stats.maps, cfg.stages[4], cfg.warpgroups) if cfg.kv_outer else (),
     )
     ds_pipeline = make_ds_pipeline(sources.inner_qk.maps[0].dtype, cfg) if cfg.accumulates_dq else ()
-    smem_out, work_pipeline = allocate_smem_out(dq_or_dk, cfg), make_work_pipeline(cfg.warpgroups, False)
+    accum_pipeline = make_accum_pipeline(cfg) if cfg.accumulates_dq else ()
+    smem_out = allocate_smem_out(dq_or_dk, cfg)
+    work_pipeline = make_work_pipeline(cfg.warpgroups + cfg.accumulates_dq, False)
     fence_async_shared()
     wait_for_inputs(cfg)
-    results = (dq_or_dk, dv, smem_out)
+    results, dq_pipelines = (dq_or_dk, dv, smem_out), (ds_pipeline, accum_pipeline)
     warp_specialize(
         cfg,
         _consumer,
-        (pipes, work_pipeline, ds_pipeline, row_stats, needs_max, results, params, schedule, block_lists, cfg),
+        (pipes, work_pipeline, dq_pipelines, row_stats, needs_max, results, params, schedule, block_lists, cfg),
         _producer,
         (sources, pipes, work_pipeline, counter, params, schedule, block_lists, cfg),
+        zero_dq_accum,
+        (accum_pipeline, work_pipeline, row_stats, params, schedule, cfg),
+        postprocess_finished_heads,
+        (post, row_stats, counter, params, schedule, cfg),
     )

@@ -25,7 +25,7 @@ from ...common.seqlen import SeqlenInfo
 from ...common.tile_scheduler import WorkTile
 from ..gluon.pipeline import Pipeline, consumer_release, consumer_wait, producer_commit, stage_buffers
 from . import mma, pingpong
-from .dq_accum import accumulate_dq_half, issue_dq_half, store_ds
+from .dq_accum import accumulate_dq_half, dq_half_addresses, issue_dq_half, store_ds
 from .mma import ROWS
 
 ROW_MAX, LSE_LOG2, DELTA, DROPOUT_WORDS = map(gl.constexpr, range(4))
@@ -173,26 +173,14 @@ def _issue_dq(
 
 
 @gluon.jit
-def _accumulate_dq(
-    dq_half: gl.tensor,
-    state: LoopState,
-    tile: BackwardTile,
-    row_stats: RowStats,
-    params: Params,
-    WG: gl.constexpr,
-    cfg: gl.constexpr,
+def release_outer(
+    pipes: BackwardLoads, tile: BackwardTile, when: gl.tensor, cfg: gl.constexpr, SYNCED: gl.constexpr = False
 ) -> None:
-    if state.last_head >= 0:
-        accumulate_dq_half(dq_half, row_stats, state.last_head, state.last_start, tile.seqlen, params, WG, cfg)
-
-
-@gluon.jit
-def release_outer(pipes: BackwardLoads, tile: BackwardTile, when: gl.tensor, cfg: gl.constexpr) -> None:
     """Release the outer tiles' stages, except K's where `finish_dq` still needs it."""
     if not cfg.accumulates_dq:
-        consumer_release(pipes.outer_qk, tile.work_count, when)
+        consumer_release(pipes.outer_qk, tile.work_count, when, SYNCED)
     if cfg.computes_dq_or_dk:
-        consumer_release(pipes.outer_dov, tile.work_count, when)
+        consumer_release(pipes.outer_dov, tile.work_count, when, SYNCED)
 
 
 @gluon.jit
@@ -260,11 +248,11 @@ def backward_step(
     p_dropped, ds, inner_dov = _p_and_ds(state, step, inner_qk, tile, pipes, params, WG, cfg)
     if cfg.accumulates_dq:
         pingpong.arrive(WG)
-    release_outer(pipes, tile, step.ends_tile, cfg)
+    release_outer(pipes, tile, step.ends_tile, cfg, SYNCED=True)
     if cfg.computes_dv:
         p_dropped = mma.acc_to_operand(p_dropped, cfg.v_dim_chunks[0], inner_qk[0].dtype)
     else:
-        consumer_release(pipes.inner_dov, count)
+        consumer_release(pipes.inner_dov, count, SYNCED=True)
 
     if cfg.accumulates_dq:
         pending_dq = _issue_dq(state, tile, pipes, ds_pipeline, WG, cfg)
@@ -272,25 +260,26 @@ def backward_step(
         pending_dv = mma.issue_rs(acc_dv, p_dropped, inner_dov)
     if cfg.computes_dq_or_dk:
         pending_acc = mma.issue_rs(acc, ds, inner_qk)
+    if cfg.kv_outer:  # Any later, the producer's wait for this stage would hold up the loads that follow it.
+        warpgroup_barrier()
+        consumer_release(pipes.row_stats, count, SYNCED=True)
     if cfg.accumulates_dq:
         store_ds(ds_pipeline, count, ds, WG)
+        addresses = dq_half_addresses(row_stats, state.last_head, state.last_start, tile.seqlen, params, WG, cfg)
         dq_half = warpgroup_mma_wait(len(acc) + len(acc_dv), deps=[pending_dq])
         fence_async_shared()  # After the atomics, the fence would wait for them.
-        _accumulate_dq(dq_half, state, tile, row_stats, params, WG, cfg)
+        if state.last_head >= 0:
+            accumulate_dq_half(dq_half, addresses)
         warpgroup_barrier()
-        producer_commit(ds_pipeline, count)
+        producer_commit(ds_pipeline, count, SYNCED=True)
     next_stats = prefetch_row_stats(pipes, count + 1, not step.ends_head, cfg)
 
-    if cfg.kv_outer:
-        if cfg.prefetched_stats > 0 or not cfg.accumulates_dq:
-            warpgroup_barrier()
-        consumer_release(pipes.row_stats, count)
     if cfg.computes_dv:
         acc_dv = mma.wait(pending_dv, len(acc))
-        consumer_release(pipes.inner_dov, count)
+        consumer_release(pipes.inner_dov, count, SYNCED=True)
     if cfg.computes_dq_or_dk:
         acc = mma.wait(pending_acc)
-    consumer_release(pipes.inner_qk, count)
+    consumer_release(pipes.inner_qk, count, SYNCED=True)
     return LoopState(count + 1, acc, acc_dv, step.head, step.start, next_stats)
 
 
@@ -308,4 +297,6 @@ def finish_dq(
     """Accumulate dQ for the tile's last step, then release the K stage."""
     dq_half = warpgroup_mma_wait(0, deps=[_issue_dq(state, tile, pipes, ds_pipeline, WG, cfg)])
     consumer_release(pipes.outer_qk, tile.work_count)
-    _accumulate_dq(dq_half, state, tile, row_stats, params, WG, cfg)
+    if state.last_head >= 0:
+        addresses = dq_half_addresses(row_stats, state.last_head, state.last_start, tile.seqlen, params, WG, cfg)
+        accumulate_dq_half(dq_half, addresses)

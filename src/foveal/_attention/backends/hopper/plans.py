@@ -14,8 +14,8 @@ from ...common.bwd_preprocess import Flags, plan_bwd_preprocess
 from ...common.dual_result import plan_dual_result
 from ...common.fill_padding import has_padding, plan_fill_padding
 from ...common.params import allocate_dk_dv, allocate_result, make_config, make_params, small_tensor
-from ...common.records import Config, Params, RowStats
-from ...common.tile_scheduler import dkv_heads_per_block, swizzled_schedule
+from ...common.records import Config, Params, RowStats, Schedule
+from ...common.tile_scheduler import dkv_heads_per_block, make_schedule, swizzled_schedule
 from ...problem import (
     FP8,
     UNBOUNDED,
@@ -35,7 +35,9 @@ from ..gluon.tma import dense_tma_tensor, sequence_tma_tensor, stage_bytes
 from . import tuning
 from .backward import hopper_backward
 from .backward_step import BackwardLoads
-from .dq_accum import ds_pipeline_bytes, plan_dq_postprocess
+from .dq_accum import ds_pipeline_bytes
+from .dq_postprocess import make_postprocess, plan_dq_postprocess, postprocess_config
+from .dq_zeroing import plan_dq_accum
 from .forward import hopper_forward
 from .jvp import DualLoads, DualOutputs, hopper_jvp
 from .mma import ROWS
@@ -70,13 +72,19 @@ def backward(
     params = plan_block_table(plan, operands, options, make_params(operands, options, backward=True))
     base = make_config(operands, options, plan.device, min_chunk=64)
     passes = tuning.backward_passes(base, operands, options)
-    accumulates_dq = passes[0].accumulates_dq
     is_reset = not tuning.is_bound_by_launches(operands, passes[0], plan.device)
     needs_max, *counters = plan_counters(plan, is_reset)
     flags = Flags(needs_max, int(is_reset))
-    row_stats, dsink = plan_bwd_preprocess(plan, operands, inputs, params, base, accumulates_dq, flags)
     heads_per_block = dkv_heads_per_block(operands, plan.device, passes[-1], options.shares_gpu)
     dq = plan.empty(operands.q.shape, operands.q.dtype)
+    dq_accum, post = None, None
+    if passes[0].accumulates_dq:
+        passes[0] = replace(passes[0], postprocess=postprocess_config(base))
+        schedule = make_schedule(operands, passes[0], heads_per_block)
+        thread_blocks = _thread_blocks(schedule, options, plan.device)
+        dq_accum = plan_dq_accum(plan, operands, passes[0], schedule, thread_blocks)
+        post = make_postprocess(plan, operands, dq, base, thread_blocks)
+    row_stats, dsink = plan_bwd_preprocess(plan, operands, inputs, params, base, dq_accum, flags)
     dk, dv = allocate_dk_dv(plan, operands, heads_per_block)
     plan_fill_padding(plan, params, dq)
     plan_fill_padding(plan, params, dk, dv, keys=True)
@@ -85,10 +93,10 @@ def backward(
         cfg = _fit_backward(cfg, sources, plan.device)
         dq_or_dk = output_tensor(dk if cfg.kv_outer else dq, cfg.head_dim_chunks, cfg.use_tma_store)
         dv_out = output_tensor(dv, cfg.v_dim_chunks, cfg.use_tma_store) if cfg.computes_dv else ()
-        arguments = (sources, row_stats, needs_max, dq_or_dk, dv_out)
+        arguments = (sources, row_stats, needs_max, dq_or_dk, dv_out, post if cfg.accumulates_dq else None)
         _launch(plan, hopper_backward, arguments, operands, options, params, cfg, heads_per_block, counter)
-    if accumulates_dq:
-        plan_dq_postprocess(plan, operands, row_stats, dq, params, base)
+    if post is not None:
+        plan_dq_postprocess(plan, post, row_stats, params, base)
     dbias = plan_bias_grad(plan, operands, inputs, row_stats, params, base) if bias_grad else None
     return Gradients(dq, dk, dv, dbias, dsink)
 
@@ -122,13 +130,17 @@ def _launch(
     """Launch a persistent kernel, with at most one thread block for each SM."""
     schedule = swizzled_schedule(operands, options, plan.device, cfg, heads_per_block if cfg.kv_outer else 1)
     block_lists = plan_block_lists(plan, operands, options, params, schedule, cfg)
-    blocks = minimum(schedule.total, tuning.persistent_blocks(options, plan.device))
+    blocks = _thread_blocks(schedule, options, plan.device)
     if counter is None and (cfg.shares_gpu or (schedule.total > blocks and _needs_counter(operands, options))):
         counter = plan_counters(plan)[0]
     plan.launch(
         kernel, (blocks,), *arguments, counter, params, schedule, block_lists, cfg,
         num_warps=4, maxnreg=REGISTERS[cfg.warpgroups, cfg.other_warps].at_launch, launch_pdl=True,
     )  # fmt: skip
+
+
+def _thread_blocks(schedule: Schedule, options: Options, device: Device) -> int:
+    return minimum(schedule.total, tuning.persistent_blocks(options, device))
 
 
 def _needs_counter(operands: Operands, options: Options) -> bool:
@@ -191,11 +203,13 @@ def _fit_backward(cfg: HopperConfig, sources: BackwardLoads, device: Device) -> 
     outer_qk, outer_dov, inner_qk, inner_dov, row_stats = range(5)
     # At dim 256, two stages of statistics that include dropout's keys do not fit.
     stats_stages = 1 if cfg.max_padded_dim > 192 and not cfg.prefetched_stats else 2
+    # Loads queue behind the atomics, so the shortest steps need a third stage more than the next tile's K.
+    deeper = [inner_qk, inner_dov] if cfg.exp_overlaps_dp and cfg.tile_inner == 64 else []
     return tuning.fit_stages(
         cfg,
         stage_bytes=[stage_bytes(source) for source in sources],
         min_stages=(1, 1, 2, 1, stats_stages),
-        extra_stage_order=[inner_dov, outer_qk, outer_dov, inner_qk, inner_dov, row_stats],
+        extra_stage_order=[inner_dov, *deeper, outer_qk, outer_dov, inner_qk, inner_dov, row_stats],
         smem_out_bytes=smem_out_bytes(cfg.head_dim_chunks),
-        free=device.shared_memory - (ds_pipeline_bytes(cfg) if cfg.accumulates_dq else 0),
+        free=device.shared_memory - (ds_pipeline_bytes(cfg) + tuning.SPARE_ROLE_BYTES if cfg.accumulates_dq else 0),
     )

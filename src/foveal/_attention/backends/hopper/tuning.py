@@ -12,6 +12,7 @@ from ...problem import FP8, UNBOUNDED, Operands, Options, decoding_rows, has_mas
 from .support import is_latent
 
 BARRIER_BYTES = 1024  # for the mbarriers, the work pipeline and the arguments of the warp-specialised partitions
+SPARE_ROLE_BYTES = 512  # for the barriers and the scalars of the backward kernel's two more roles
 SHORT_ROWS = 256  # keys
 LONG_ROWS = 1024  # keys seen, from which a third warpgroup pays at dim 64, and so does accumulating dQ
 LONG_TILES = 2048  # keys, from which the launch that resets a tile counter is under 2% of a call
@@ -22,7 +23,7 @@ SHORT_MASK_MOD = 8
 @dataclass(frozen=True, kw_only=True)
 class HopperConfig(Config):
     warpgroups: int = 2  # consumers, of 64 outer rows each
-    other_warps: tuple[int, ...] = (1,)  # of the producer, and of the role that dequantises
+    other_warps: tuple[int, ...] = (1,)  # of the producer, and of any other roles
     stages: tuple[int, ...] = ()  # of each pipeline, in the order of ForwardLoads or BackwardLoads
     use_tma_store: bool = False  # see store.py
     staged_bias: bool = False  # the bias is loaded by TMA, through a pipeline
@@ -36,6 +37,7 @@ class HopperConfig(Config):
     computes_dq_or_dk: bool = False  # dK if `kv_outer`, and otherwise dQ
     computes_dv: bool = False
     accumulates_dq: bool = False  # see dq_accum.py
+    postprocess: Config | None = None  # of the tiles in dq_postprocess.py
     exp_overlaps_dp: bool = False  # P's exponentials are taken while the tensor cores compute dP
     prefetched_stats: int = 0  # how many of lse_log2 and delta are loaded a step ahead
     shares_gpu: bool = False  # kernels of other streams may hold some SMs: see scheduler.py
@@ -171,7 +173,7 @@ def backward_passes(base: Config, operands: Operands, options: Options) -> list[
         dv_passes = [replace(dkv_pass, computes_dq_or_dk=False, prefetched_stats=min(dkv_pass.prefetched_stats, 1))]
         dkv_pass = replace(dkv_pass, computes_dv=False)
     if cfg.max_padded_dim <= 192 and _dq_accumulation_pays(cfg, operands, options):  # Wider tiles leave dS no room.
-        dkv_pass = _with_dq_accumulation(dkv_pass, options)
+        dkv_pass = _with_dq_accumulation(dkv_pass, options, has_spare_registers)
     # dK and dV share the epilogue's buffer.
     dkv_pass = replace(dkv_pass, use_tma_store=cfg.use_tma_store and dkv_pass.head_dim_chunks == dkv_pass.v_dim_chunks)
     return [dkv_pass, *dv_passes] if dkv_pass.accumulates_dq else [dq_pass, dkv_pass, *dv_passes]
@@ -193,15 +195,16 @@ def _dq_accumulation_pays(cfg: Config, operands: Operands, options: Options) -> 
     return operands.cu_seqlens_q is None or operands.sequences * STATS_PADDING.value <= operands.q.shape[1]
 
 
-def _with_dq_accumulation(cfg: HopperConfig, options: Options) -> HopperConfig:
+def _with_dq_accumulation(cfg: HopperConfig, options: Options, has_spare_registers: bool) -> HopperConfig:
     """Each warpgroup computes half of dQ. If a step has only 64 queries, the head dim must split in two."""
     chunks = (32, 32) if cfg.tile_inner == 64 and cfg.head_dim_chunks == (64,) else cfg.head_dim_chunks
     return replace(
         cfg,
         accumulates_dq=True,
+        other_warps=(1, 1, 2),
         head_dim_chunks=chunks,
         prefetched_stats=min(cfg.prefetched_stats, 1) if len(chunks) == 1 else 0,
-        exp_overlaps_dp=cfg.tile_inner > 64 and cfg.fused_exp and not options.has_mask_function,
+        exp_overlaps_dp=has_spare_registers and len(chunks) == 1 and cfg.fused_exp and not options.has_mask_function,
     )
 
 
