@@ -15,6 +15,7 @@ from .cards import CARDS, EVERY_KERNEL, dump, meta
 # The most loads and stores of local memory in a main loop, under each of these Tritons. Any other kernel may have none.
 BUDGETED_TRITONS = (3, 6), (3, 9)
 SPILLS = {
+    "dim 64, backward": (3, 0),
     "dim 64, jvp": (0, 4),
     "dim 128, jvp": (0, 2),
     "every feature, backward": (134, 89),

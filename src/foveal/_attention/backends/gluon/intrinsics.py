@@ -41,3 +41,13 @@ def reduce_add(addresses: gl.tensor, values: gl.tensor) -> None:
     """
     ASM: gl.constexpr = "red.relaxed.gpu.global.add.v4.f32 [$4], {$8, $9, $10, $11};"
     gl.inline_asm_elementwise(ASM, "=r,=r,=r,=r,l,l,l,l,f,f,f,f", [addresses, values], gl.int32, False, 4)
+
+
+@gluon.jit
+def exit_warps() -> None:
+    """End a role for good. Either every warp of a kernel does this, idle ones included, or none may.
+
+    Otherwise the roles return to a loop that hands them out. What the compiler hoists from that loop for one role then
+    takes registers in all.
+    """
+    gl.inline_asm_elementwise("exit;", "=r", [], gl.int32, False, 1)

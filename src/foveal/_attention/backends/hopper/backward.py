@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from ...._runtime.gluon import warp_specialize, warpgroup_barrier
+from ...._runtime.gluon import warp_specialize
 from ...common import tiles
 from ...common.bwd_preprocess import load_row_stats, row_stats_first_row, row_stats_offset
 from ...common.mask import block_at, get_block_range
@@ -18,7 +18,8 @@ from ...common.records import BlockLists, Params, RowStats, Schedule, View
 from ...common.scores import get_scales
 from ...common.seqlen import SeqlenInfo, get_seqlen_info
 from ...common.tile_scheduler import WorkTile
-from ..gluon.pipeline import Pipeline, consumer_release, consumer_wait, load_stage, tma_pipeline
+from ..gluon.intrinsics import exit_warps
+from ..gluon.pipeline import Pipeline, consumer_wait, load_stage, tma_pipeline
 from ..gluon.scheduler import (
     find_work,
     first_index,
@@ -108,6 +109,8 @@ def _producer(
         work_count += 1
         work, index = find_work(next_index(index, counter, cfg), counter, schedule, params.seqlens, cfg)
         publish_work(work_pipeline, work_count, work)
+    if cfg.accumulates_dq:
+        exit_warps()
 
 
 @gluon.jit
@@ -196,12 +199,12 @@ def _consumer(
             consumer_wait(accum_pipeline, work_count)
         state = _mainloop(count, tile, pipes, ds_pipeline, row_stats, params, schedule, block_lists, WG, cfg)
         rows_out = OutputRows(tile.seqlen, work.head, work.block * cfg.tile_outer + WG * ROWS)
-        if cfg.computes_dv:  # This goes first, since the last dQ must wait for the other warpgroup's dS.
+        if cfg.saves_registers:
+            finish_dq(state, tile, pipes, dq_pipelines, row_stats, params, WG, cfg)
+        if cfg.computes_dv:
             store_tile(tiles.scaled(state.acc_dv, tile.scales.out), dv, smem_out, rows_out, cfg.v_dim, WG, cfg)
-        if cfg.accumulates_dq:
-            finish_dq(state, tile, pipes, ds_pipeline, row_stats, params, WG, cfg)
-            warpgroup_barrier()
-            consumer_release(accum_pipeline, work_count)
+        if cfg.accumulates_dq and not cfg.saves_registers:  # The other warpgroup's last dS has had time to arrive.
+            finish_dq(state, tile, pipes, dq_pipelines, row_stats, params, WG, cfg)
         if cfg.computes_dq_or_dk:
             store_tile(tiles.scaled(state.acc, params.score.scale), dq_or_dk, smem_out, rows_out, cfg.dim, WG, cfg)
         count, work_count = state.count, work_count + 1
@@ -209,6 +212,8 @@ def _consumer(
     if cfg.accumulates_dq:
         pingpong.end(WG)
     tma.store_wait(0)
+    if cfg.accumulates_dq:  # Only then has every warp a role.
+        exit_warps()
 
 
 @gluon.jit

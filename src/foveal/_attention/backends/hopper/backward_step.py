@@ -173,6 +173,13 @@ def _issue_dq(
 
 
 @gluon.jit
+def _dq_addresses(
+    state: LoopState, tile: BackwardTile, row_stats: RowStats, params: Params, WG: gl.constexpr, cfg: gl.constexpr
+) -> gl.tensor:
+    return dq_half_addresses(row_stats, state.last_head, state.last_start, tile.seqlen, params, WG, cfg)
+
+
+@gluon.jit
 def release_outer(
     pipes: BackwardLoads, tile: BackwardTile, when: gl.tensor, cfg: gl.constexpr, SYNCED: gl.constexpr = False
 ) -> None:
@@ -260,18 +267,21 @@ def backward_step(
         pending_dv = mma.issue_rs(acc_dv, p_dropped, inner_dov)
     if cfg.computes_dq_or_dk:
         pending_acc = mma.issue_rs(acc, ds, inner_qk)
-    if cfg.kv_outer:  # Any later, the producer's wait for this stage would hold up the loads that follow it.
+    if cfg.kv_outer and not cfg.saves_registers:  # The producer's wait for this stage holds up its other loads.
         warpgroup_barrier()
         consumer_release(pipes.row_stats, count, SYNCED=True)
     if cfg.accumulates_dq:
         store_ds(ds_pipeline, count, ds, WG)
-        addresses = dq_half_addresses(row_stats, state.last_head, state.last_start, tile.seqlen, params, WG, cfg)
+        early = None if cfg.saves_registers else _dq_addresses(state, tile, row_stats, params, WG, cfg)
         dq_half = warpgroup_mma_wait(len(acc) + len(acc_dv), deps=[pending_dq])
         fence_async_shared()  # After the atomics, the fence would wait for them.
         if state.last_head >= 0:
+            addresses = _dq_addresses(state, tile, row_stats, params, WG, cfg) if cfg.saves_registers else early
             accumulate_dq_half(dq_half, addresses)
         warpgroup_barrier()
         producer_commit(ds_pipeline, count, SYNCED=True)
+        if cfg.saves_registers:
+            consumer_release(pipes.row_stats, count, SYNCED=True)
     next_stats = prefetch_row_stats(pipes, count + 1, not step.ends_head, cfg)
 
     if cfg.computes_dv:
@@ -288,15 +298,17 @@ def finish_dq(
     state: LoopState,
     tile: BackwardTile,
     pipes: BackwardLoads,
-    ds_pipeline: Pipeline,
+    dq_pipelines: gl.tuple,
     row_stats: RowStats,
     params: Params,
     WG: gl.constexpr,
     cfg: gl.constexpr,
 ) -> None:
-    """Accumulate dQ for the tile's last step, then release the K stage."""
+    """Accumulate dQ for the tile's last step, then release the K stage and the accumulator's blocks."""
+    ds_pipeline, accum_pipeline = dq_pipelines
     dq_half = warpgroup_mma_wait(0, deps=[_issue_dq(state, tile, pipes, ds_pipeline, WG, cfg)])
     consumer_release(pipes.outer_qk, tile.work_count)
     if state.last_head >= 0:
-        addresses = dq_half_addresses(row_stats, state.last_head, state.last_start, tile.seqlen, params, WG, cfg)
-        accumulate_dq_half(dq_half, addresses)
+        accumulate_dq_half(dq_half, _dq_addresses(state, tile, row_stats, params, WG, cfg))
+    warpgroup_barrier()
+    consumer_release(accum_pipeline, tile.work_count)

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 from ...common.bwd_preprocess import dq_accum_blocks, dq_accum_pointers
 from ...common.records import Config, Params, RowStats
 from ...common.seqlen import SeqlenInfo
-from ..gluon.intrinsics import address_of, reduce_add
+from ..gluon.intrinsics import address_of, no_hoist, reduce_add
 from ..gluon.pipeline import Pipeline, consumer_wait, make_pipeline, stage_buffers
 from . import mma
 from .mma import ROWS
@@ -78,7 +78,8 @@ def dq_half_addresses(
     row, column = (start + WG * ROWS, 0) if cfg.tile_inner > ROWS else (start, WG * CHUNKS[0])
     WIDTH: gl.constexpr = cfg.head_dim_chunks[0] if cfg.tile_inner > ROWS else CHUNKS[WG]
     block, _ = dq_accum_blocks(row_stats, head, seqlen, params)
-    rows = STRIP * gl.arange(0, ROWS // STRIP, gl.SliceLayout(1, STRIPS))[:, None]
+    warps = gl.arange(0, ROWS // STRIP, gl.SliceLayout(1, STRIPS))
+    rows = STRIP * (no_hoist(warps) if cfg.saves_registers else warps)[:, None]
     lanes = gl.arange(0, STRIP * WIDTH, gl.SliceLayout(0, STRIPS))[None, :] & (RUN - 4)
     first = dq_accum_pointers(row_stats.dq_accum, block, row, cfg) + column * STRIP
     return address_of(first + (rows * cfg.padded_dim + lanes))

@@ -22,7 +22,7 @@ from ...common.records import Config, Params, RowStats, Schedule, View, common_c
 from ...common.seqlen import SeqlenInfo, get_seqlen_info
 from ...common.tile_scheduler import WorkTile, get_work_tile, make_schedule, num_outer_blocks
 from ...problem import Operands
-from ..gluon.intrinsics import sleep
+from ..gluon.intrinsics import exit_warps, sleep
 from .dq_accum import STRIP
 
 TILE = tl.constexpr(32)  # queries
@@ -96,6 +96,7 @@ def postprocess_finished_heads(
                 _postprocess_tile(work, seqlen, post.dq, row_stats, params, cfg)
                 index += post.thread_blocks
     gl.store(post.stopped_at + gl.program_id(0), index)
+    exit_warps()
 
 
 @triton.jit

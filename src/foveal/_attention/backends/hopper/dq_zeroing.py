@@ -18,7 +18,7 @@ from ...common.records import Config, DqAccum, Params, RowStats, Schedule
 from ...common.seqlen import get_seqlen_info
 from ...common.tile_scheduler import make_schedule, num_outer_blocks
 from ...problem import Operands
-from ..gluon.intrinsics import acquire_fence
+from ..gluon.intrinsics import acquire_fence, exit_warps
 from ..gluon.pipeline import Pipeline, make_pipeline, producer_commit, producer_wait_released
 from ..gluon.scheduler import next_work
 
@@ -101,3 +101,4 @@ def zero_dq_accum(
             _zero_next_block(accum, cfg)
         count, previous = count + 1, first
         work = next_work(work_pipeline, count)
+    exit_warps()

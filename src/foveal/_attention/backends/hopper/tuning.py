@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ...._runtime import Device, KernelTooLargeError, maximum, minimum
+from ...._runtime import Device, KernelTooLargeError, maximum, minimum, triton_version
 from ...common.bwd_preprocess import STATS_PADDING
 from ...common.records import Config
 from ...common.tile_scheduler import make_schedule
@@ -38,6 +38,7 @@ class HopperConfig(Config):
     computes_dv: bool = False
     accumulates_dq: bool = False  # see dq_accum.py
     postprocess: Config | None = None  # of the tiles in dq_postprocess.py
+    saves_registers: bool = False  # in accumulating dQ, nothing is done early if ptxas would spill for it
     exp_overlaps_dp: bool = False  # P's exponentials are taken while the tensor cores compute dP
     prefetched_stats: int = 0  # how many of lse_log2 and delta are loaded a step ahead
     shares_gpu: bool = False  # kernels of other streams may hold some SMs: see scheduler.py
@@ -198,10 +199,13 @@ def _dq_accumulation_pays(cfg: Config, operands: Operands, options: Options) -> 
 def _with_dq_accumulation(cfg: HopperConfig, options: Options, has_spare_registers: bool) -> HopperConfig:
     """Each warpgroup computes half of dQ. If a step has only 64 queries, the head dim must split in two."""
     chunks = (32, 32) if cfg.tile_inner == 64 and cfg.head_dim_chunks == (64,) else cfg.head_dim_chunks
+    # Under Triton 3.9, saving registers in a causal step adds spills.
+    backfires = options.right != UNBOUNDED and (triton_version() or (0, 0)) >= (3, 9)
     return replace(
         cfg,
         accumulates_dq=True,
         other_warps=(1, 1, 2),
+        saves_registers=bool(options.score_mod) or (cfg.tile_inner > 64 and not backfires),
         head_dim_chunks=chunks,
         prefetched_stats=min(cfg.prefetched_stats, 1) if len(chunks) == 1 else 0,
         exp_overlaps_dp=has_spare_registers and len(chunks) == 1 and cfg.fused_exp and not options.has_mask_function,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ...._runtime import Device, cdiv, maximum, minimum, next_power_of_2
+from ...._runtime import Device, cdiv, maximum, minimum, next_power_of_2, triton_version
 from ..._csr import CsrIndices
 from .schedules import TileStats
 
@@ -75,6 +75,7 @@ def sddmm_config(
     lanes = 4 if slots == 8 and aligned and _is_one_line(dim, dtype) else 8
     vectors = cdiv(dim, lanes * vector)
     held = 4 if vectors == 4 else 1
+    fits_unpinned = lanes == 8 and vectors <= 2 and (triton_version() or (0, 0)) < (3, 9)  # and is then 5% faster
     return SddmmConfig(
         rows_per_block=1024 // lanes,
         slots=slots,
@@ -85,7 +86,7 @@ def sddmm_config(
         warps=32,
         policy="evict_first" if row_bytes >= 512 else "",
         compact=csr.width <= 1 << 16 and csr.height < 1 << 27,
-        pins_sums=not device.interpreted,
+        pins_sums=not (fits_unpinned or device.interpreted),
     ), panels
 
 
