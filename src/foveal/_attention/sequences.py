@@ -10,8 +10,8 @@ class Packed:
     """Sequences laid end to end in tensors of shape `(tokens, heads, dim)`.
 
     Sequence `b` holds tokens `cu_seqlens[b]` to `cu_seqlens[b + 1]`, of which only the first `used[b]` take part.
-    Keys share the queries' offsets unless they have their own. The maximum lengths only guide the choice of tiles:
-    a wrong one costs speed and changes no result.
+    Keys share the queries' offsets unless they have their own. `max_seqlen_q` only guides the choice of tiles, so a
+    wrong one costs speed and changes no result. `max_seqlen_k` is not used.
     """
 
     cu_seqlens_q: Tensor
