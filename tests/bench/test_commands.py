@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -20,6 +21,16 @@ sys.exit(7)
 
 def test_version(foveal_command):
     assert foveal_command("--version") == (0, f"foveal {foveal.__version__}")
+
+
+def test_a_listing_ends_quietly_when_its_reader_has_gone():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe:
+        command = [sys.executable, "-m", "foveal", "bench", "--list", "forward"]
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 1
+    assert "BrokenPipeError" not in done.stderr
 
 
 def test_info_names_versions_and_backends(foveal_command):

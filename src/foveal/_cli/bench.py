@@ -140,7 +140,7 @@ def _read(path: Path) -> Report:
 def _list(args: argparse.Namespace) -> None:
     if args.suites or args.shape:
         for name, case in selection.cases(args, torch.device(args.device or "cuda")):
-            print(_title(name, case))
+            console().out(_title(name, case))
         return
     listing = Table.grid(padding=(0, 2))
     for suite in map(suites.load, suites.names()):
