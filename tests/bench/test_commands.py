@@ -31,6 +31,7 @@ def test_a_listing_ends_quietly_when_its_reader_has_gone():
         done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, text=True)
     assert done.returncode == 1
     assert "BrokenPipeError" not in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 def test_info_names_versions_and_backends(foveal_command):

@@ -138,14 +138,15 @@ def _read(path: Path) -> Report:
 
 
 def _list(args: argparse.Namespace) -> None:
+    screen = console()
     if args.suites or args.shape:
         for name, case in selection.cases(args, torch.device(args.device or "cuda")):
-            console().out(_title(name, case))
+            screen.out(_title(name, case))
         return
     listing = Table.grid(padding=(0, 2))
     for suite in map(suites.load, suites.names()):
         listing.add_row(Text(suite.name, "bold"), ", ".join(suite.devices), Text(suite.title))
-    console().print(listing)
+    screen.print(listing)
 
 
 def _title(suite: str, case: Case | Outcome) -> str:
