@@ -56,11 +56,12 @@ def main(args: argparse.Namespace) -> int:
         _list(args)
         return 0
     report, status = (_saved(args), 0) if args.show else _run(args)
+    screen = console()
     if args.check_only:
         for line in table.notes(report.outcomes):
-            console().print(line)
+            screen.print(line)
     else:
-        table.show(report, console())
+        table.show(report, screen)
     if args.plot:
         try:
             _plotter().plot(report, args.plot)
