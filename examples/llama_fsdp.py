@@ -118,6 +118,7 @@ def main() -> None:
         if dist.get_rank() == 0:
             update(optimizer_alone, loss_alone := summed_loss(alone, *tensors) / labelled)
             print(f"{step:>4} {total.item():12.6f} {loss_alone.item():12.6f}")
+    dist.barrier()  # A rank that exits straight after a collective can abort in gloo.
     dist.destroy_process_group()
 
 

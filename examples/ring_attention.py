@@ -53,6 +53,7 @@ def main() -> None:
         expected = whole.detach(), *torch.autograd.grad(whole, (q, k, v), dout)
         for name, got, want in zip(("out", "dq", "dk", "dv"), gathered, expected, strict=True):
             print(f"{name:>3}: relative error {(got - want).norm() / want.norm():.1e}")
+    dist.barrier()  # A rank that exits straight after a collective can abort in gloo.
     dist.destroy_process_group()
 
 
