@@ -185,3 +185,17 @@ def test_ctrl_c_at_any_moment_leaves_the_next_compilation_free_to_run(monkeypatc
         assert not again.is_alive(), f"it hangs after an interrupt at line {line}"
         assert all(entry.binary is BINARY for entry in compiler._entries.values()) and gc.isenabled()
     assert len(interrupts) > 10
+
+
+def test_a_key_in_the_cache_does_not_depend_on_the_kernels_before_it():
+    program = """if True:
+        import sys
+        from foveal._attention.backends.triton import backward, forward
+        from foveal._runtime.triton_internals import _hash_callees_first
+        for kernel in [backward.attention_backward, forward.attention_forward][int(sys.argv[1]):]:
+            _hash_callees_first(kernel)
+            key = kernel.cache_key
+        print(key)"""
+    env = {**os.environ, "TRITON_INTERPRET": "0"}
+    after_another, alone = (subprocess.check_output([sys.executable, "-c", program, n], env=env) for n in "01")
+    assert after_another == alone

@@ -8,12 +8,14 @@ Triton ships two releases of ptxas, and the one that it would use does not suit 
 | From 13.0 on | It spills in the main loops of the warp-specialised kernels |
 """
 
+import ast
 import contextlib
 import contextvars
 import functools
 import gc
 import threading
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import triton
@@ -28,6 +30,7 @@ _OLDEST_PTXAS = (12, 8)
 _chosen_tool: contextvars.ContextVar[Any] = contextvars.ContextVar("ptxas", default=None)
 # Triton's front end holds the GIL. Taking turns lets the first kernel reach its native stages sooner.
 _front_end = threading.Lock()
+_hashed: set[Any] = set()
 
 
 class Ptxas(NamedTuple):
@@ -46,6 +49,7 @@ def compile_kernel(kernel: Any, signature: Signature, options: dict[str, Any], c
     source = source_of(kernel, signature)
     target = required("triton.backends.compiler:GPUTarget")("cuda", capability, 32)
     with _assembling_with(ptxas, target) as more, _in_turn(source):
+        _hash_callees_first(kernel)
         binary = triton.compile(source, target=target, options=options | more)
     binary.ptxas = ptxas
     return binary
@@ -91,6 +95,23 @@ def _let_threads_choose() -> None:
     """Wrap Triton's look-up of ptxas. Its own setting holds for all threads, and goes into the environment."""
     usual_for = find(f"{_NVIDIA}:get_ptxas")
     find(_NVIDIA).get_ptxas = lambda *args, **kwargs: _chosen_tool.get() or usual_for(*args, **kwargs)
+
+
+def _hash_callees_first(function: Any) -> None:
+    """Make a kernel's key in Triton's cache the same in every process.
+
+    Triton 3.6 counts a callee's constants only if it has hashed that callee before. So the key would depend on the
+    kernels that the process compiled earlier, and a warm cache would miss.
+    """
+    if not hasattr(function, "parse") or function.fn in _hashed:
+        return
+    _hashed.add(function.fn)
+    for node in ast.walk(function.parse()):
+        owner = node.value if isinstance(node, ast.Attribute) else node
+        found = function.fn.__globals__.get(owner.id) if isinstance(owner, ast.Name) else None
+        is_member = isinstance(node, ast.Attribute) and isinstance(found, ModuleType)
+        _hash_callees_first(getattr(found, node.attr, None) if is_member else found)  # type: ignore[attr-defined]
+    hash(function)
 
 
 @contextlib.contextmanager
