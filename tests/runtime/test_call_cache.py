@@ -180,15 +180,16 @@ def test_the_guard_of_the_last_sizes_tells_every_difference():
         assert [seen(*other) for _ in range(3)] == [result] * 3
 
 
-def test_a_plan_knows_whether_one_tensor_starts_with_the_next():
+@pytest.mark.parametrize("shape", [(4, 16, 1, 24), (64, 1, 24)], ids=["dense", "packed"])
+def test_a_plan_knows_whether_one_tensor_starts_with_the_next(shape):
     seen = []
 
     @planned
     def look(k, v):
         call_eagerly(lambda _, found: seen.append(found), k, k.buffer.starts_with(v.buffer))
 
-    k = torch.empty(4, 16, 1, 24)
-    views = k[..., :16], torch.empty_like(k)[..., :16], k[..., 8:], k[:, :, :, :16:2]
+    k = torch.empty(shape)
+    views = k[..., :16], torch.empty_like(k)[..., :16], k[..., 8:], k[..., :16:2]
     for v in views * 2:
         look(k, v)
     assert seen == [True, False, False, False] * 2

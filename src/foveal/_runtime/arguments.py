@@ -62,7 +62,7 @@ class Buffer:
     dtype: torch.dtype
     misalignment: int = 0  # the slot's address modulo 16
     offset: int = 0  # in elements
-    aliases_previous: bool = False  # the slot has four axes, and the address of the one before it
+    aliases_previous: bool = False  # the slot has three axes or more, and the address of the one before it
 
     @property
     def ndim(self) -> int:

@@ -122,7 +122,7 @@ def matcher_of(args: Args, kwargs: Kwargs, bindings: Bindings, unbound: Callable
             guards.append(f"{name(tensor_guard(value), 'guard')}({variable})")
             sizes.extend([f"{variable}.shape", f"{variable}.stride()"])
             add_scalar(f"({variable}_at := {variable}.data_ptr()) & 15")
-            if value.ndim == 4:
+            if value.ndim >= 3:
                 add_scalar(f"{variable}_at == {tensors[-1]}_at" if tensors else "False")
             tensors.append(variable)
             inputs.append(variable)
@@ -200,7 +200,7 @@ def traced_arguments(plan: Plan, trace: SizeTrace | None, args: Args, kwargs: Kw
     def visit(value: Any) -> Any:
         if isinstance(value, Tensor):
             shape, strides, misalignment = read(value.shape), read(value.stride()), read(value.data_ptr() & 15)
-            aliases = value.ndim == 4 and read(bool(addresses) and addresses[-1] == value.data_ptr())
+            aliases = value.ndim >= 3 and read(bool(addresses) and addresses[-1] == value.data_ptr())
             addresses.append(value.data_ptr())
             buffer = plan.input(shape, strides, value.dtype, misalignment=misalignment, aliases_previous=aliases)
             inputs.append(Placeholder(plan, buffer, value.device, value.requires_grad))
