@@ -70,8 +70,11 @@ def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _by_list(tensor: Tensor, operands: Operands) -> Tensor:
-    """Split the heads, on the second axis, by the head of K that they meet."""
-    return tensor.to(score_dtype(operands.q.dtype)).unflatten(1, (operands.k.shape[2], -1))
+    """Split the heads, on the second axis, by the head of K that they meet.
+
+    The result is contiguous, since BLAS rounds other layouts differently.
+    """
+    return tensor.to(score_dtype(operands.q.dtype)).contiguous().unflatten(1, (operands.k.shape[2], -1))
 
 
 @_without_autocast
@@ -80,7 +83,7 @@ def select(operands: Operands, rule: Rule, count: int, with_scores: bool) -> Cho
     blanks = zip(choice_like(operands, rule, count, with_scores), (-1, -math.inf, -1), strict=True)
     choice = Choice(*(q.new_full(shape, blank, dtype=dtype) for (shape, dtype), blank in blanks))
     for sequence in _sequences(operands):
-        k = sequence.k.to(score_dtype(q.dtype))
+        k = sequence.k.to(score_dtype(q.dtype)).contiguous()
         present = sequence.present if rule.key_mask is None else sequence.present & rule.key_mask[sequence.keys]
         for rows in sequence.slabs(q.shape[2] * len(k)):
             length = sequence.diagonal(rows[1]).stop if rule.causal else len(k)
