@@ -22,15 +22,14 @@ few = pytest.mark.parametrize("few", ["queries", "keys"])
 @pytest.fixture
 def lengths(target, few, monkeypatch):
     """Return the queries and the keys of a call that is split, into parts of unequal lengths."""
-    calls, record = [], tile_scheduler.Schedule
-    monkeypatch.setattr(tile_scheduler, "Schedule", lambda *a, **named: calls.append(named) or record(*a, **named))
-    if target.interpreted:
-        monkeypatch.setattr(f"foveal._attention.backends.{target.backend}.plans.inner_splits", three_if_long)
+    counts, count = [], three_if_long if target.interpreted else tile_scheduler.inner_splits
+    name = f"foveal._attention.backends.{target.backend}.plans.inner_splits"
+    monkeypatch.setattr(name, lambda *args: counts.append(count(*args)) or counts[-1])
     clear_caches()
     short, long = (9, 135) if target.interpreted else (77, 4100)
     yield (short, long) if few == "queries" else (long, short)
     clear_caches()
-    assert any("splits" in named for named in calls)
+    assert any(int(splits) > 1 for splits in counts)
 
 
 def three_if_long(operands, options, device, cfg):

@@ -1,22 +1,23 @@
-"""The gradient of a bias that sequences or heads share: enough thread blocks, and the same sum however it is split."""
+"""The gradient of a bias: from the dS at hand, or on enough thread blocks, with the same sum however it is split."""
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
+import foveal
 from foveal._attention.auxiliary import bias_grad
 from tests.compile.attention import plans_of
 from tests.compile.cards import CARDS, meta
 
-from .targets import INTERPRETER, KERNELS, on, same_bits, with_gradients
+from .targets import AMPERE_INTERPRETER, INTERPRETER, KERNELS, on, same_bits, with_gradients
 
 
-def blocks_and_bytes(q, bias):
-    """Return the thread blocks of the kernel on an A100, and the bytes that they write."""
+def warps_and_bytes(q, bias):
+    """Return the warps of the kernel on an A100, and the bytes that they write."""
     launch = dict(plans_of("ampere", CARDS[80], q, q, q, bias=bias))["backward"].launches[-1]
     written = launch.arguments["dbias"]
-    return launch.grid[0], torch.Size(written.shape).numel() * written.dtype.itemsize
+    return launch.grid[0] * launch.options["num_warps"], torch.Size(written.shape).numel() * written.dtype.itemsize
 
 
 @pytest.mark.parametrize(
@@ -30,13 +31,13 @@ def blocks_and_bytes(q, bias):
     ids=["swin", "triangle", "shared by heads", "one for each key"],
 )
 def test_a_shared_bias_fills_the_gpu_with_little_scratch(q, bias):
-    blocks, written = blocks_and_bytes(q, bias)
-    assert blocks >= 4 * CARDS[80].multiprocessors and written <= 16 << 20
+    warps, written = warps_and_bytes(q, bias)
+    assert warps >= 16 * CARDS[80].multiprocessors and written <= 16 << 20
 
 
 def test_a_bias_that_fills_the_gpu_by_itself_is_written_directly():
     bias = meta(16, 1024, 1024)
-    assert blocks_and_bytes(meta(32, 1024, 16, 64), bias)[1] == bias.nbytes
+    assert warps_and_bytes(meta(32, 1024, 16, 64), bias)[1] == bias.nbytes
 
 
 @on(INTERPRETER, *KERNELS)
@@ -56,3 +57,23 @@ def test_a_split_sum_is_accurate_and_repeats(target):
         with_gradients(lambda q, k, v, bias: target.attention(q, k, v, bias=bias), q, k, v, bias)[-1] for _ in range(2)
     )
     assert same_bits(first, second)
+
+
+@pytest.mark.parametrize(("backend", "card"), [("hopper", 90), ("ampere", 80)])
+def test_a_bias_that_is_not_shared_needs_no_more_scores(backend, card):
+    q = meta(8, 200, 4, 64)
+    for bias, recomputes in (meta(8, 4, 200, 200), False), (meta(4, 200, 200), True):
+        launches = dict(plans_of(backend, CARDS[card], q, q, q, bias=bias))["backward"].launches
+        assert any(launch.kernel is bias_grad.bias_grad_kernel for launch in launches) == recomputes
+
+
+@on(INTERPRETER, AMPERE_INTERPRETER, *KERNELS)
+@pytest.mark.parametrize("case", ["aligned", "odd", "causal", "padded", "atomic"])
+def test_the_gradient_from_the_ds_at_hand(target, case):
+    """Blocks that a kernel skips, and the rows and keys of padding, must get zeros."""
+    queries, keys = (20, 72) if target.interpreted else (300, 264)
+    keys -= case in ("odd", "atomic")
+    q, k, v = target.qkv(2, queries, keys, 2, 16, dtype=torch.float32 if case == "atomic" else None)
+    bias = torch.randn(1 if case == "atomic" else 2, 2, queries, keys, device=target.device).to(q.dtype)
+    padded = foveal.Padded(q_lengths=target.integers(queries, 11), k_lengths=target.integers(5, keys - 3))
+    target.check(q, k, v + 1, bias=bias, causal=case == "causal", sequences=padded if case == "padded" else None)

@@ -7,6 +7,7 @@ from torch.nn.attention.flex_attention import BlockMask
 import foveal
 from foveal._attention import dispatch
 from foveal._attention.backends import BACKENDS
+from foveal._attention.backends.hopper import costs, tuning
 from foveal._attention.internal import Blocks
 from foveal._attention.options import normalise
 from foveal._attention.problem import AttentionProblem, BackwardInputs
@@ -43,30 +44,41 @@ def tensors(shape):
 
 
 GPT_OSS, WINDOW = tensors(Shape(1, 8192, 64, 64, kv_heads=8)), {"window": (127, 0)}
-MODERN_BERT = {"window": (64, 64), "sequences": foveal.Packed(integers(65), max_seqlen_q=1000)}
+FP32 = [meta(64, 197, 12, 64, dtype=torch.float32)] * 2
 
 
 @pytest.mark.parametrize(
     ("inputs", "options", "expected"),
     [
-        pytest.param(GPT_OSS, WINDOW, "triton triton hopper", id="gpt-oss"),
-        pytest.param([meta(35_000, 12, 64)] * 2, MODERN_BERT, "triton triton hopper", id="ModernBERT"),
+        pytest.param(GPT_OSS, WINDOW, "hopper hopper hopper", id="gpt-oss"),
         pytest.param(tensors(Shape(2, 64, 16, 96, kv_length=32768)), {}, "triton triton hopper", id="Perceiver"),
-        pytest.param(tensors(Shape(1000, 50, 1, 128)), {}, "hopper hopper triton", id="half a tile"),
-        pytest.param(GPT_OSS, {"window": (1024, 0)}, "hopper hopper hopper", id="a wide window"),
-        pytest.param(GPT_OSS, WINDOW | {"backend": "hopper"}, "hopper hopper hopper", id="named"),
-        pytest.param(GPT_OSS, WINDOW | {"sm_margin": 8}, "hopper hopper hopper", id="a margin"),
-        pytest.param(tensors(Shape(1, 512, 8, 64)), WINDOW, "hopper hopper hopper", id="one wave"),
+        pytest.param(tensors(Shape(8192, 16, 8, 40)), {}, "short short short", id="temporal"),
+        pytest.param(FP32, {}, "triton triton ampere", id="fp32"),
+        pytest.param(FP32, {"backend": "ampere"}, "ampere ampere ampere", id="named"),
     ],
 )
 def test_each_pass_goes_to_the_faster_kernels(inputs, options, expected):
     assert backends_of(*inputs, **options) == expected
 
 
-def test_calls_that_the_hopper_kernels_were_timed_to_win_stay_there():
-    others = Shape(128, 197, 12, 64), Shape(32, 577, 16, 64), Shape(21, 777, 32, 64, True), Shape(16, 1024, 16, 72)
-    for shape in *others, Shape(1, 32760, 12, 128, kv_length=512), *(shape for _, shape in grid()):
+def test_the_grid_runs_on_the_hopper_kernels():
+    for _, shape in grid():
         assert backends_of(*tensors(shape), causal=shape.causal) == "hopper hopper hopper"
+
+
+def forward_tiles(shape, **options):
+    """Return the rows, the keys and the heads of a Hopper tile, and how many thread blocks share an SM."""
+    q, k = tensors(shape)
+    ((_, plan),) = plans_of("hopper", H100, q, k, k, backward=False, causal=shape.causal, **options)
+    cfg = plan.launches[-1].arguments["cfg"]
+    return cfg.tile_outer, cfg.tile_inner, cfg.pack_gqa, cfg.blocks_per_sm
+
+
+def test_short_rows_get_small_tiles_and_long_ones_large():
+    assert forward_tiles(Shape(1, 8192, 64, 64, kv_heads=8), **WINDOW) == (64, 64, 8, 3)
+    assert forward_tiles(Shape(1, 8192, 48, 128, kv_heads=8), window=(40, 0)) == (64, 64, 2, 2)
+    assert forward_tiles(Shape(1, 8192, 64, 64, kv_heads=8)) == (192, 128, 1, 1)
+    assert forward_tiles(Shape(16, 1900, 16, 128)) == (128, 128, 1, 1)
 
 
 @pytest.mark.parametrize("block", [64, 128])
@@ -89,8 +101,36 @@ def test_blocks_of_64(target):
 
 
 @on(HOPPER)
-@pytest.mark.parametrize(("shape", "window"), [((1000, 50, 50, 1, 128), None), ((2, 3000, 3000, 16, 64), (100, 0))])
-def test_two_thread_blocks_on_an_sm_and_passes_on_two_backends(target, shape, window):
-    q, k, v = target.qkv(*shape)
-    target.check(q, k, v + 1, window=window)
-    target._replace(backend=None).check(q, k, v + 1, window=window)
+@pytest.mark.parametrize(
+    ("dim", "tiling"),
+    [(dim, tiling) for dim, tilings in costs.COSTS.items() for tiling in tilings],
+    ids=lambda value: "x".join(map(str, value)) if isinstance(value, tuple) else None,
+)
+def test_every_modelled_tiling_with_heads_that_share_tiles(target, dim, tiling, monkeypatch):
+    """A group of 12 fills three tiles of four heads each. Sinks and the LSE go by the head of each row."""
+    monkeypatch.setattr(tuning, "fastest_tiling", lambda *_: tiling)
+    q, k, v = target.qkv(1, 700, 700, 24, dim, kv_heads=2)
+    packed = foveal.Packed(target.integers(0, 1, 1, 18, 277, 690))
+    options = {"sequences": packed, "window": (150, 3), "sink_logits": torch.randn(24, device=target.device)}
+    target.check(q[0], k[0], v[0] + 1, backward=False, **options)
+
+
+@on(HOPPER)
+@pytest.mark.parametrize(
+    ("shape", "kv_heads", "options"),
+    [
+        ((1000, 50, 50, 1, 128), 1, {}),
+        ((2, 3000, 3000, 16, 64), 16, {"window": (100, 0)}),
+        ((9, 333, 401, 32, 24), 1, {"causal": True}),
+        ((9, 333, 401, 16, 128), 2, {"window": (40, 0), "sink_tokens": 3}),
+    ],
+)
+def test_short_rows(target, shape, kv_heads, options):
+    q, k, v = target.qkv(*shape, kv_heads=kv_heads)
+    target.check(q, k, v + 1, **options)
+
+
+@on(HOPPER)
+def test_passes_on_two_backends(target):
+    q, k, v = target.qkv(5, 197, 197, 4, dtype=torch.float32)
+    target._replace(backend=None).check(q, k, v + 1, causal=True)

@@ -138,10 +138,13 @@ def test_one_head_of_each_group_sees_nothing(target, blind):
 
 
 @on(*EVERY, AMPERE_INTERPRETER)
-@pytest.mark.parametrize("keys_of_64", [11, 27], ids=["short", "long"])
-@pytest.mark.parametrize("jumps", ["steady", "rare"])
+@pytest.mark.parametrize("keys_of_64", [11, 35], ids=["short", "long"])
+@pytest.mark.parametrize("jumps", ["steady", "rare", "by a function"])
 def test_scores_that_leap_from_tile_to_tile(target, jumps, keys_of_64):
-    """By less than the Hopper kernels let pass, by more, and by so much that an exponential overflows."""
+    """By less than the Hopper kernels let pass, by more, and by so much that an exponential overflows.
+
+    The function also hides the first keys of some rows, and gives those of others a score far below the rest.
+    """
     if target.interpreted and keys_of_64 > 11:
         pytest.skip("the interpreter is too slow")
     batch, heads = (4, 8) if target.device == "cuda" else (1, 1)
@@ -153,7 +156,11 @@ def test_scores_that_leap_from_tile_to_tile(target, jumps, keys_of_64):
         k[..., 0] = (torch.rand_like(k[..., 0]) < 0.003) * torch.randint_like(k[..., 0], 1, 3)
     q[..., 0] = 8 * leaps[torch.randint_like(q[..., 0], len(leaps), dtype=torch.int64)]
     q[:, 64:250, :, 0] *= torch.rand_like(q[:, 64:250, :, 0]) < 0.01
-    target.check(q, k, v)
+
+    def starting_low(score, b, h, i, j):
+        return torch.where((j < 200) & (i % 7 < 2), torch.where(i % 7 == 0, -math.inf, -1e9), score)
+
+    target.check(q, k, v, score_mod=starting_low if jumps == "by a function" else None)
 
 
 @on(*EVERY, AMPERE_INTERPRETER)

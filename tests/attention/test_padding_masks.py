@@ -53,6 +53,13 @@ def test_a_key_mask(target, additive):
         target.check(q, k, v + 1, mask=visible)
 
 
+@on(*KERNELS)
+def test_a_key_mask_that_only_pads_ends_at_any_key(target):
+    q, k, v = target.qkv(40, 150, 300, 4, kv_heads=2)
+    ends = torch.cat([target.integers(0, 1, 63, 64, 65, 128, 299, 300), torch.randint(300, (32,), device=q.device)])
+    target.check(q, k, v + 1, mask=torch.arange(300, device=q.device) < ends.view(-1, 1, 1, 1), causal=True)
+
+
 @kernels
 @pytest.mark.parametrize("rows", [True, False] if FULL else [True])
 def test_finite_values_in_an_additive_mask_are_scores(target, rows):

@@ -44,9 +44,12 @@ REGISTERS = {
     (1, (4, 4)): Registers(168, 248, (128, 128)),
     (2, (4, 4)): Registers(128, 200, (56, 56)),
 }
-HALF_AN_SM = Registers(
-    128, 232, (24,)
-)  # for one consumer warpgroup and a producer, where two thread blocks share an SM
+# For one consumer warpgroup and a producer, by the thread blocks that share an SM.
+PART_OF_AN_SM = {2: Registers(128, 232, (24,)), 3: Registers(80, 136, (24,))}
+
+
+def registers_of(warpgroups: int, other_warps: tuple[int, ...], blocks_per_sm: int) -> Registers:
+    return PART_OF_AN_SM.get(blocks_per_sm) or REGISTERS[warpgroups, other_warps]
 
 
 @_builtin
@@ -63,7 +66,7 @@ def warp_specialize(cfg: gl.constexpr, *functions_and_args: Any, _semantic: Any 
         *others[: len(warps)],
     ]
     # The first warpgroup is the one that was launched, and gets the registers that are left.
-    _, consumer, rest = HALF_AN_SM if cfg.value.blocks_per_sm.value == 2 else REGISTERS[count, warps]
+    _, consumer, rest = registers_of(count, warps, cfg.value.blocks_per_sm.value)
     _semantic.warp_specialize(roles, [*[4] * (count - 1), *warps], [*[consumer] * (count - 1), *rest], _generator)
 
 

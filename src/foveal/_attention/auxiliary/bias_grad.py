@@ -1,12 +1,17 @@
-"""The gradient of a bias.
+"""The gradient of a bias, which is dS summed over the axes along which the bias is broadcast.
 
-Each thread block takes one tile of the bias, and recomputes dS for the tiles of scores that it was broadcast to. A
-small bias that many sequences or heads share would leave most of the GPU idle, so those are split among several blocks.
-Each sums its part on chip, and dispatch.py adds up the partial sums. Nothing is atomic, so the result is deterministic.
+If nothing is summed, a launch of the backward kernel stores the dS that it has at hand. Where sequences or heads share
+the bias and the scores are dear to recompute, it adds them atomically, in fp32.
+
+Otherwise this module's kernel runs. Each thread block takes one tile of the bias, and recomputes dS for the tiles of
+scores that it was broadcast to. A small bias that many sequences or heads share would leave most of the GPU idle, so
+those are split among several blocks. Each sums its part on chip, and dispatch.py adds up the partial sums. Nothing is
+atomic, so the result is deterministic.
 """
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import triton
@@ -14,18 +19,20 @@ import triton.language as tl
 
 from ..._runtime import Buffer, Device, Divisible, Plan, cdiv, maximum, minimum
 from ..common import tiles
-from ..common.mask import Positions, key_bounds
+from ..common.mask import Positions, key_bounds, load_score_tensor
 from ..common.params import view
-from ..common.records import Config, Params, RowStats, View
+from ..common.records import BiasGrad, Config, Params, RowStats, View
 from ..common.scores import apply_dropout, compute_scores, get_scales, recompute_p, score_mod_backward, softmax_backward
 from ..common.seqlen import SeqlenInfo, get_seqlen_info
-from ..problem import BackwardInputs, Operands
+from ..problem import UNBOUNDED, BackwardInputs, Operands, Options, has_mask
 from .bwd_preprocess import load_row_stats, row_stats_offset
+from .copy import plan_copy, with_aligned_rows
 from .tangents import ALL_REGISTERS, SecondOrder, Side, TangentParams, backward_tangents, load_dual_stats
 
 MOST_FP32_TERMS = 1 << 14  # Each may be rounded the same way, by up to 2^-24 of the sum. Longer sums are in fp64.
-WARPS = 4
+SEQUENCES = tl.constexpr(128)  # that are tested at once
 WARPS_PER_SM = 32  # Splitting aims at this many, which makes a few waves. So the partial sums take at most about 20 MB.
+SCRATCH_BYTES = 2048  # of shared memory, beside the stages
 SHORTEST_SPLIT = 4  # sequences or heads; fewer would not pay for the launches that add up the partial sums
 
 
@@ -34,6 +41,7 @@ def _tile_gradient(
     inputs: tl.tuple,
     row_stats: RowStats,
     second_order: tl.tuple,
+    bias: tl.tensor,
     pos: Positions,
     seqlen: SeqlenInfo,
     params: Params,
@@ -63,7 +71,8 @@ def _tile_gradient(
         stats = load_dual_stats(row_stats, second_order, tl.where(valid_q, query, 0)[:, None], head, seqlen, params)
         ds = backward_tangents(outer, inner, stats, True, pos_2d, seqlen, scales, params, second_order, cfg).dz_tangent
     else:
-        scores = compute_scores(tiles.matmul_nt(queries, keys, cfg), True, pos_2d, seqlen, scales, params, cfg)
+        acc_s = tiles.matmul_nt(queries, keys, cfg)
+        scores = compute_scores(acc_s, True, pos_2d, seqlen, scales, params, cfg, None, bias)
         p = recompute_p(scores.final - row_max, lse_log2, scales, cfg)
         p_dropped = apply_dropout(p, (), pos_2d, seqlen, params, cfg)
         ds = softmax_backward(p, p_dropped, tiles.matmul_nt(douts, values, cfg), delta, params)
@@ -106,6 +115,24 @@ def summed_range(index: tl.tensor, size: int, full: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _sequences_in_tile(
+    row: tl.tensor, column: tl.tensor, first: tl.tensor, stop: tl.tensor, params: Params, cfg: tl.constexpr
+) -> tl.tuple:
+    """Narrow a range of sequences to those that may have scores in the tile from this row and column of the tensors."""
+    low, high = stop, first
+    for start in range(first, stop, SEQUENCES):
+        seq_idx = tl.minimum(start + tl.arange(0, SEQUENCES), stop - 1)
+        seqlen = get_seqlen_info(params.seqlens, seq_idx)
+        query, key = tl.maximum(row - seqlen.q_start, 0), column - seqlen.k_start
+        last_query = tl.minimum(row + cfg.tile_outer - seqlen.q_start, seqlen.q_length) - 1
+        meets = (last_query >= query) & (key < key_bounds(last_query, seqlen, params.local).stop)
+        meets &= key + cfg.tile_inner > key_bounds(query, seqlen, params.local).start
+        low = tl.minimum(low, tl.min(tl.where(meets, seq_idx, stop)))
+        high = tl.maximum(high, tl.max(tl.where(meets, seq_idx + 1, first)))
+    return low, high
+
+
+@triton.jit
 def bias_grad_kernel(
     inputs: tl.tuple,
     row_stats: RowStats,
@@ -125,20 +152,19 @@ def bias_grad_kernel(
     first_m, last_m = summed_range(tile // column_tiles, row_tiles, tl.cdiv(params.seqlens.queries, cfg.tile_outer))
     first_n, last_n = summed_range(tile % column_tiles, column_tiles, tl.cdiv(params.seqlens.keys, cfg.tile_inner))
     acc = tl.zeros([cfg.tile_outer, cfg.tile_inner], tl.float64 if LONG_SUMS else tl.float32)
-    for seq_idx in range(first_seq, last_seq):
-        seqlen = get_seqlen_info(params.seqlens, tl.cast(seq_idx, tl.int32))
-        for m in range(first_m, last_m):
-            query = m * cfg.tile_outer - seqlen.q_start
-            last_query = tl.minimum(query + cfg.tile_outer, seqlen.q_length) - 1
-            start = key_bounds(tl.maximum(query, 0), seqlen, params.local).start
-            stop = tl.where(last_query >= tl.maximum(query, 0), key_bounds(last_query, seqlen, params.local).stop, 0)
-            low = tl.maximum(first_n, (seqlen.k_start + start) // cfg.tile_inner)
-            high = tl.where(stop > 0, tl.minimum(last_n, tl.cdiv(seqlen.k_start + stop, cfg.tile_inner)), 0)
-            for n in range(low, high):
-                key = n * cfg.tile_inner - seqlen.k_start
-                for head in range(first_head, last_head):
-                    pos = Positions(query + tl.arange(0, cfg.tile_outer), key + tl.arange(0, cfg.tile_inner), head)
-                    acc += _tile_gradient(inputs, row_stats, second_order, pos, seqlen, params, cfg, TANGENT)
+    for m in range(first_m, last_m):
+        for n in range(first_n, last_n):
+            low, high = _sequences_in_tile(m * cfg.tile_outer, n * cfg.tile_inner, first_seq, last_seq, params, cfg)
+            query = m * cfg.tile_outer + tl.arange(0, cfg.tile_outer)
+            key = n * cfg.tile_inner + tl.arange(0, cfg.tile_inner)
+            one = get_seqlen_info(params.seqlens, first_seq)
+            place = Positions(query[:, None] - one.q_start, key[None, :] - one.k_start, first_head)
+            bias = load_score_tensor(params.score.bias, place, one, params.seqlens)  # All the terms share it.
+            for term in range((high - low) * (last_head - first_head)):
+                seqlen = get_seqlen_info(params.seqlens, low + term // (last_head - first_head))
+                head = first_head + term % (last_head - first_head)
+                pos = Positions(query - seqlen.q_start, key - seqlen.k_start, head)
+                acc += _tile_gradient(inputs, row_stats, second_order, bias, pos, seqlen, params, cfg, TANGENT)
     if rows == 1:
         acc = tl.broadcast_to(tl.sum(acc, 0)[None, :], acc.shape)
     if columns == 1:
@@ -163,6 +189,47 @@ def allocate_dbias(plan: Plan, bias: Buffer, shape: tuple[int, ...]) -> Buffer:
     return plan.empty(shape, bias.dtype if shape == bias.shape else torch.float32)
 
 
+def with_dbias(plan: Plan, operands: Operands, options: Options, params: Params) -> Params:
+    """Return the params for one launch of a backward kernel: with the bias's gradient, if it should write that."""
+    bias, shape = operands.bias, operands.bias.shape
+    terms = operands.q.shape[0] * params.heads // (shape[0] * shape[1])
+    if shape[2] == 1 or shape[3] == 1 or (terms > 1 and not _atomics_pay(operands, options, terms)):
+        return params
+    skips_blocks = operands.ragged or has_mask(operands, options) or options.chunk > 0
+    if terms > 1:
+        dbias = plan_copy(plan, None, with_aligned_rows(shape, torch.float32), torch.float32)
+    elif skips_blocks or options.left != UNBOUNDED or options.right != UNBOUNDED:
+        dbias = plan_copy(plan, None, shape, bias.dtype)
+    else:
+        dbias = plan.empty(shape, bias.dtype)
+    batch, head, row = dbias.strides[:3]
+    return params._replace(dbias=BiasGrad(dbias, batch, head, row, Divisible(dbias.shape[3]), bool(terms > 1)))
+
+
+def _atomics_pay(operands: Operands, options: Options, terms: int) -> bool:
+    """Return whether adding dS in memory is allowed, and costs less than two more products."""
+    has_dear_products = operands.q.dtype == torch.float32 or max(operands.q.shape[3], operands.v.shape[3]) > 128
+    return has_dear_products and not options.deterministic and terms <= MOST_FP32_TERMS
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+
+def _tiling(operands: Operands, cfg: Config, device: Device, second_order: bool) -> Tiling:
+    row_bytes = (sum(cfg.head_dim_chunks) + sum(cfg.v_dim_chunks)) * operands.q.dtype.itemsize
+    row_bytes *= 4 if second_order else 1  # It holds twice the tiles, and more than twice the scores.
+    if row_bytes > 512 or operands.q.dtype.itemsize > 2:
+        return Tiling(32, 32, 4, 1) if row_bytes <= 1024 else Tiling(16, 16, 4, 1)
+    if second_order:
+        return Tiling(64, 64, 4, 1)
+    stages = (device.shared_memory - SCRATCH_BYTES) // ((128 + 64) * row_bytes)
+    return Tiling(128, 64, 8, min(stages, 3)) if stages > 1 else Tiling(64, 32, 4, 1)
+
+
 def plan_bias_grad(
     plan: Plan,
     operands: Operands,
@@ -172,26 +239,25 @@ def plan_bias_grad(
     cfg: Config,
     second_order: SecondOrder | tuple[()] = (),
 ) -> Buffer:
-    """Return the gradient, or partial sums that `sum_to_size` turns into it."""
-    row_bytes = (sum(cfg.head_dim_chunks) + sum(cfg.v_dim_chunks)) * operands.q.dtype.itemsize
-    row_bytes *= 4 if second_order else 1  # It holds twice the tiles, and more than twice the scores.
-    size = 64 if row_bytes <= 512 and operands.q.dtype.itemsize == 2 else 32 if row_bytes <= 1024 else 16
-    cfg = replace(cfg, tile_outer=size, tile_inner=size, kv_outer=False)
+    """Return the gradient, or partial sums that `sum_to_size` turns into it. `params` may come from `with_dbias`."""
+    if params.dbias is not None:
+        written, bias = params.dbias.base, operands.bias
+        return plan_copy(plan, written, bias.shape, bias.dtype) if params.dbias.is_shared else written
+    tiling = _tiling(operands, cfg, plan.device, bool(second_order))
+    cfg = replace(cfg, tile_outer=tiling.rows, tile_inner=tiling.columns, kv_outer=False)
     batches, heads, rows, columns = operands.bias.shape
-    tiles_of_plane = cdiv(rows, size) * cdiv(columns, size)
+    tiles_of_plane = cdiv(rows, tiling.rows) * cdiv(columns, tiling.columns)
     if batches == 1:
-        batches = split_count(operands.sequences, WARPS * heads * tiles_of_plane, plan.device)
+        batches = split_count(operands.sequences, tiling.warps * heads * tiles_of_plane, plan.device)
     if heads == 1:
-        heads = split_count(params.heads, WARPS * batches * tiles_of_plane, plan.device)
+        heads = split_count(params.heads, tiling.warps * batches * tiles_of_plane, plan.device)
     dbias = allocate_dbias(plan, operands.bias, (batches, heads, rows, columns))
     views = tuple(map(view, (operands.q, operands.k, operands.v, inputs.dout)))
     grid = (batches * heads * tiles_of_plane,)
     shape = (batches, heads, rows, Divisible(columns))
-    tiles_of_scores = (
-        math.prod(operands.lse_shape[:2]) * cdiv(operands.q.shape[1], size) * cdiv(operands.key_positions, size)
-    )
-    long_sums = tiles_of_scores > MOST_FP32_TERMS * grid[0]
+    tiles_of_head = cdiv(operands.q.shape[1], tiling.rows) * cdiv(operands.key_positions, tiling.columns)
+    long_sums = math.prod(operands.lse_shape[:2]) * tiles_of_head > MOST_FP32_TERMS * grid[0]
     arguments = (views, row_stats, second_order, dbias, shape, params, cfg, bool(second_order), long_sums)
-    registers = ALL_REGISTERS if second_order else {}
-    plan.launch(bias_grad_kernel, grid, *arguments, num_stages=1, unpipelined=True, **registers)
+    options = {"num_warps": tiling.warps, "num_stages": tiling.stages, **(ALL_REGISTERS if second_order else {})}
+    plan.launch(bias_grad_kernel, grid, *arguments, unpipelined=True, **options)
     return dbias

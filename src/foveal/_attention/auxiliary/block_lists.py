@@ -9,20 +9,29 @@ or full. The function is evaluated on the scores of only the rest, and not even 
 a list has a capacity, which keeps memory linear in the length. If it overflows, its last entry stands for a run of
 masked blocks that ends at the last visible one.
 
-A block mask's indices are first turned into a table with a byte for each block, which any tiling can look up.
+A block mask's indices are first turned into a table with a byte for each block, which any tiling can look up. Where
+the table alone decides, many tiles are listed at once.
+
+Under a mask of the keys alone, a tile of keys gets one state instead of a list. After the list of a tile of queries
+comes the key at which the mask ends, if it only pads.
 """
 
 import math
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from ..._runtime import Int64, Plan, cdiv, maximum, minimum, next_power_of_2
+from ..._runtime.pdl import pdl_wait_and_launch, supports_pdl
 from ..common.mask import (
+    EMPTY,
+    FULL,
     NEVER,
+    PARTIAL,
     BlockRange,
     Positions,
     apply_mask,
@@ -38,11 +47,9 @@ from ..common.records import BlockLists, BlockTable, Config, Params, Schedule, c
 from ..common.seqlen import SeqlenInfo, get_seqlen_info
 from ..common.tile_scheduler import WorkTile, get_work_tile, query_and_head
 from ..heuristics import is_key_mask
-from ..mods import graph
 from ..mods.functions import Function, mask_function
 from ..problem import Operands, Options
 
-EMPTY, PARTIAL, FULL = map(tl.constexpr, (graph.EMPTY, graph.PARTIAL, graph.FULL))
 TABLE_LANES = tl.constexpr(256)  # the entries of the table that are written at once
 RANGE_TILES = tl.constexpr(32)  # the inner tiles in a range
 RANGES = tl.constexpr(256)  # that are tested at once
@@ -132,6 +139,28 @@ def _bounded_states(
 
 
 @triton.jit
+def _range_states(
+    low: tl.tensor,
+    high: tl.tensor,
+    block: tl.tuple,
+    rows: tl.tuple,
+    first_head: tl.tensor,
+    seqlen: SeqlenInfo,
+    params: Params,
+    cfg: tl.constexpr,
+) -> tl.tensor:
+    """As `_bounded_states`, but looser, for the inner rows from `low` to `high`. `block` is the states' interval."""
+    outer, head = rows[0][None, :], first_head if cfg.pack_gqa == 1 else rows[1][None, :]
+    low, high = low.to(tl.int64), high.to(tl.int64)
+    if cfg.kv_outer:
+        query, key = (low + seqlen.trimmed, high + seqlen.trimmed), outer
+    else:
+        query, key = outer + seqlen.trimmed, (low, high)
+    certainly, possibly = cfg.range_bounds(block, seqlen.seq_idx, head, query, key, params.mask_mod)
+    return (low * 0 + certainly + possibly).to(tl.int32)
+
+
+@triton.jit
 def _visible_ranges(
     firsts: tl.tensor,
     blocks: BlockRange,
@@ -145,14 +174,19 @@ def _visible_ranges(
     lasts = tl.minimum(firsts + RANGE_TILES, blocks.count) - 1
     low = block_at(blocks, firsts, None, cfg)[0].to(tl.int64)
     high = block_at(blocks, lasts, None, cfg)[0].to(tl.int64) + cfg.tile_inner - 1
-    outer, head = rows[0][None, :], first_head if cfg.pack_gqa == 1 else rows[1][None, :]
-    if cfg.kv_outer:
-        query, key = (low + seqlen.trimmed, high + seqlen.trimmed), outer
-    else:
-        query, key = outer + seqlen.trimmed, (low, high)
-    any_state = (low * 0 + EMPTY, low * 0 + FULL)
-    possibly = cfg.range_bounds(any_state, seqlen.seq_idx, head, query, key, params.mask_mod)[1]
-    return tl.where((firsts < blocks.count) & (possibly > 0), firsts, NEVER)
+    states = _range_states(low, high, (low * 0 + EMPTY, low * 0 + FULL), rows, first_head, seqlen, params, cfg)
+    return tl.where((firsts < blocks.count) & (states != EMPTY), firsts, NEVER)
+
+
+@triton.jit
+def _states_by_blocks(
+    starts: tl.tensor, rows: tl.tuple, first_head: tl.tensor, seqlen: SeqlenInfo, params: Params, cfg: tl.constexpr
+) -> tl.tensor:
+    """As `_bounded_states`, from the two ends of each inner tile alone."""
+    last = (seqlen.q_length if cfg.kv_outer else seqlen.k_length) - 1
+    low, high = tl.minimum(starts, last), tl.minimum(starts + cfg.tile_inner - 1, last)
+    block = _block_interval(rows[0], tl.join(low, high), first_head, seqlen, params, cfg)
+    return _range_states(low, high, block, rows, first_head, seqlen, params, cfg)
 
 
 @triton.jit
@@ -168,62 +202,84 @@ def _exact_state(
     return (visible > 0).to(tl.int32) + (visible == scores.numel).to(tl.int32)
 
 
+class Tally(NamedTuple):
+    """How far a function's list has come."""
+
+    count: tl.tensor
+    run_start: tl.tensor  # the block at which it overflowed
+    run_end: tl.tensor  # the last visible block
+
+
 @triton.jit
-def _states(
+def _list_steps(
+    entries: tl.tensor,
+    tally: Tally,
+    capacity: int,
     steps: tl.tensor,
     blocks: BlockRange,
-    rows: tl.tuple,
-    first_head: tl.tensor,
-    seqlen: SeqlenInfo,
+    tile: tl.tuple,
     params: Params,
+    BY_BLOCKS: tl.constexpr,
     cfg: tl.constexpr,
-) -> tl.tuple:
-    """Return the number and the state of the inner tile at each of these steps of the local mask's range."""
+) -> Tally:
+    """Append the visible inner tiles among these steps of the local mask's range."""
     starts, needs_mask = block_at(blocks, steps, None, cfg)
-    states = tl.where(steps < blocks.count, _bounded_states(starts, rows, first_head, seqlen, params, cfg), EMPTY)
+    if BY_BLOCKS:
+        states = _states_by_blocks(starts, *tile, params, cfg)
+    else:
+        states = _bounded_states(starts, *tile, params, cfg)
+    states = tl.where(steps < blocks.count, states, EMPTY)
     if params.mask is not None or params.block_table is None:
         undecided = tl.where(states == PARTIAL if params.mask is None else states != EMPTY, starts, -1)
         start = tl.max(undecided)
         while start >= 0:
-            states = tl.where(undecided == start, _exact_state(start, rows, first_head, seqlen, params, cfg), states)
+            states = tl.where(undecided == start, _exact_state(start, *tile, params, cfg), states)
             start = tl.max(tl.where(undecided < start, undecided, -1))
-    return starts // cfg.tile_inner, tl.where(needs_mask, tl.minimum(states, PARTIAL), states)
+    numbers, visible = starts // cfg.tile_inner, states != EMPTY
+    places = tally.count + tl.cumsum(visible.to(tl.int32), 0)
+    begins_run = visible & (places == capacity)
+    needs_mask |= (states == PARTIAL) | begins_run
+    tl.store(entries + places, numbers * 2 + needs_mask.to(tl.int32), visible & (places <= capacity))
+    run_start = tally.run_start + tl.max(tl.where(begins_run, numbers, 0))
+    return Tally(tl.max(places), run_start, tl.maximum(tally.run_end, tl.max(tl.where(visible, numbers, 0))))
 
 
 @triton.jit
 def build_mod_lists(
-    block_lists: BlockLists, params: Params, schedule: Schedule, ROWS: tl.constexpr, cfg: tl.constexpr
+    block_lists: BlockLists,
+    params: Params,
+    schedule: Schedule,
+    ROWS: tl.constexpr,
+    BY_BLOCKS: tl.constexpr,
+    cfg: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Write the list of one outer tile, whose rows are padded to the power of two ROWS."""
+    if PDL:
+        pdl_wait_and_launch()
     work = get_work_tile(tl.program_id(0), schedule, params.seqlens, cfg)
     if work.block < 0:
         return
     seqlen, first_head = get_seqlen_info(params.seqlens, work.sequence), work.head * schedule.heads_per_block
-    rows = _outer_rows(work, seqlen, schedule, ROWS, cfg)
+    tile, capacity = (_outer_rows(work, seqlen, schedule, ROWS, cfg), first_head, seqlen), block_lists.capacity
     blocks = local_block_range(work.block * cfg.tile_outer, cfg.tile_outer, seqlen, params.local, cfg)
     entries = block_lists.lists + block_list_offset(block_lists, work, first_head, params.seqlens, cfg)
-    count, run_start, run_end = 0, 0, 0
-    for base in range(0, blocks.count, RANGES * RANGE_TILES):
-        firsts = base + RANGE_TILES * tl.arange(0, RANGES)
-        ranges = _visible_ranges(firsts, blocks, rows, first_head, seqlen, params, cfg)
-        first = tl.min(ranges)
-        while first < NEVER:
-            steps = first + tl.arange(0, RANGE_TILES)
-            numbers, states = _states(steps, blocks, rows, first_head, seqlen, params, cfg)
-            visible = states != EMPTY
-            places = count + tl.cumsum(visible.to(tl.int32), 0)
-            begins_run = visible & (places == block_lists.capacity)
-            needs_mask = (states == PARTIAL) | begins_run
-            tl.store(
-                entries + places, numbers * 2 + needs_mask.to(tl.int32), visible & (places <= block_lists.capacity)
-            )
-            count = tl.max(places)
-            run_start += tl.max(tl.where(begins_run, numbers, 0))
-            run_end = tl.maximum(run_end, tl.max(tl.where(visible, numbers, 0)))
-            first = tl.min(tl.where(ranges > first, ranges, NEVER))
-    if count == 0:  # List one fully masked block, for kernels whose main loop runs at least once.
+    tally = Tally(work.block * 0, work.block * 0, work.block * 0)
+    if BY_BLOCKS:
+        for first in range(0, blocks.count, TABLE_LANES):
+            steps = first + tl.arange(0, TABLE_LANES)
+            tally = _list_steps(entries, tally, capacity, steps, blocks, tile, params, True, cfg)
+    else:
+        for base in range(0, blocks.count, RANGES * RANGE_TILES):
+            ranges = _visible_ranges(base + RANGE_TILES * tl.arange(0, RANGES), blocks, *tile, params, cfg)
+            first = tl.min(ranges)
+            while first < NEVER:
+                steps = first + tl.arange(0, RANGE_TILES)
+                tally = _list_steps(entries, tally, capacity, steps, blocks, tile, params, False, cfg)
+                first = tl.min(tl.where(ranges > first, ranges, NEVER))
+    if tally.count == 0:  # List one fully masked block, for kernels whose main loop runs at least once.
         tl.store(entries + 1, 1)
-    tl.store(entries, tl.where(count > block_lists.capacity, block_lists.capacity + run_end - run_start, count))
+    tl.store(entries, tl.where(tally.count > capacity, capacity + tally.run_end - tally.run_start, tally.count))
 
 
 @triton.jit
@@ -263,35 +319,47 @@ def _list_block_by_block(
 
 
 @triton.jit
+def _states_of_rows(states: tl.tensor) -> tl.tensor:
+    """Return the state of each block of keys, from the (blocks, keys) states of its entries."""
+    totals = tl.sum(states, 1)
+    return (totals > 0).to(tl.int32) + (totals == FULL * states.shape[1]).to(tl.int32)
+
+
+@triton.jit
 def _list_by_keys(
     entries: tl.tensor,
+    capacity: int,
     blocks: BlockRange,
-    first_row: tl.tensor,
     head: tl.tensor,
     seqlen: SeqlenInfo,
     params: Params,
     cfg: tl.constexpr,
 ) -> tl.tensor:
-    """The same for a mask of the keys alone. One row of it decides a block, so many blocks are tested at once."""
-    KEYS: tl.constexpr = cfg.tile_outer if cfg.kv_outer else cfg.tile_inner
-    count = 0
+    """As `_list_block_by_block`, for a mask of the keys alone. One row decides a block, so many are tested at once."""
+    count, first_masked, last_visible = 0, NEVER, -1
     for first in range(0, blocks.count, RANGE_TILES):
         steps = first + tl.arange(0, RANGE_TILES)
         starts, needs_mask = block_at(blocks, steps, None, cfg)
-        keys = (first_row if cfg.kv_outer else starts[:, None]) + tl.arange(0, KEYS)[None, :]
-        totals = tl.sum(_mask_states(Positions(0, keys, head), seqlen, params), 1)
-        visible, needs_mask = (steps < blocks.count) & (totals > 0), needs_mask | (totals < FULL * KEYS)
+        keys, exists = starts[:, None] + tl.arange(0, cfg.tile_inner)[None, :], steps < blocks.count
+        of_keys = _mask_states(Positions(0, keys, head), seqlen, params)
+        first_masked = tl.minimum(first_masked, tl.min(tl.where(exists[:, None] & (of_keys != FULL), keys, NEVER)))
+        last_visible = tl.maximum(last_visible, tl.max(tl.where(exists[:, None] & (of_keys != EMPTY), keys, -1)))
+        states = _states_of_rows(of_keys)
+        visible, needs_mask = exists & (states != EMPTY), needs_mask | (states != FULL)
         places = count + tl.cumsum(visible.to(tl.int32), 0)
         tl.store(entries + places, starts // cfg.tile_inner * 2 + needs_mask.to(tl.int32), visible)
         count = tl.max(places)
+    tl.store(entries + 1 + capacity, tl.where(last_visible < first_masked, last_visible + 1, -1))
     return count
 
 
 @triton.jit
 def build_block_lists(
-    block_lists: BlockLists, params: Params, schedule: Schedule, BY_KEYS: tl.constexpr, cfg: tl.constexpr
+    block_lists: BlockLists, params: Params, schedule: Schedule, cfg: tl.constexpr, PDL: tl.constexpr
 ) -> None:
-    """Write the list of one outer tile."""
+    """Write the list of one outer tile, or its state."""
+    if PDL:
+        pdl_wait_and_launch()
     work = get_work_tile(tl.program_id(0), schedule, params.seqlens, cfg)
     if work.block < 0:
         return
@@ -299,14 +367,18 @@ def build_block_lists(
     blocks = local_block_range(first_row, cfg.tile_outer, seqlen, params.local, cfg)
     first_head = work.head * schedule.heads_per_block
     entries = block_lists.lists + block_list_offset(block_lists, work, first_head, params.seqlens, cfg)
-    if BY_KEYS:
-        count = _list_by_keys(entries, blocks, first_row, first_head, seqlen, params, cfg)
+    if block_lists.by_keys and cfg.kv_outer:
+        pos = Positions(0, first_row + tl.arange(0, cfg.tile_outer)[None, :], first_head)
+        tl.store(entries, tl.max(_states_of_rows(_mask_states(pos, seqlen, params))))
     else:
-        outer, head = query_and_head(work, schedule, tl.arange(0, cfg.tile_outer)[:, None], cfg)
-        count = _list_block_by_block(entries, blocks, outer, head, seqlen, params, cfg)
-    if count == 0:  # List one fully masked block, for kernels whose main loop runs at least once.
-        tl.store(entries + 1, 1)
-    tl.store(entries, count)
+        if block_lists.by_keys:
+            count = _list_by_keys(entries, block_lists.capacity, blocks, first_head, seqlen, params, cfg)
+        else:
+            outer, head = query_and_head(work, schedule, tl.arange(0, cfg.tile_outer)[:, None], cfg)
+            count = _list_block_by_block(entries, blocks, outer, head, seqlen, params, cfg)
+        if count == 0:  # List one fully masked block, for kernels whose main loop runs at least once.
+            tl.store(entries + 1, 1)
+        tl.store(entries, count)
 
 
 def plan_block_lists(
@@ -330,27 +402,40 @@ def plan_block_lists(
     if function is not None:
         affordable = maximum(math.prod(operands.q.shape) // 8, SMALL)
         length = minimum(length + 1, maximum(affordable // math.prod(lists), 1))
-    shape = (*lists, 1 + length)
+    by_keys = bool(function is None and is_key_mask(operands.mask) and (cfg.pack_gqa == 1 or not by_head))
+    shape = (*lists, 1 if by_keys and cfg.kv_outer else 1 + length + by_keys)
     if function is None and math.prod(shape) > _most_entries(operands):
         return None
-    strides = [Int64(math.prod(shape[axis + 1 :]) if shape[axis] > 1 else 0) for axis in range(3)]
-    block_lists = BlockLists(plan.empty(shape, torch.int32), *strides)
+    sequence, head, tile = (Int64(math.prod(shape[axis + 1 :]) if shape[axis] > 1 else 0) for axis in range(3))
+    block_lists = BlockLists(plan.empty(shape, torch.int32), sequence, head, tile, by_keys, length)
     heads = cdiv(lists[1], heads_per_block)
     total = sequences * heads * schedule.tiles
     schedule = Schedule(
         total, schedule.tiles, heads, heads_per_block, swizzled_heads=heads - 1 if packed else sequences * heads
     )
+    pdl = supports_pdl(plan.device)
+    launch = partial(plan.launch, PDL=pdl, launch_pdl=pdl)
     if function is None:
-        by_keys = bool(is_key_mask(operands.mask) and (cfg.pack_gqa == 1 or not by_head))
-        plan.launch(build_block_lists, (total,), block_lists, params, schedule, by_keys, cfg, num_warps=8)
+        launch(build_block_lists, (total,), block_lists, params, schedule, cfg, num_warps=8)
         return block_lists
-    block_lists, rows = block_lists._replace(capacity=length), next_power_of_2(cfg.tile_outer)
+    rows = next_power_of_2(cfg.tile_outer)
     bounds = partial(bounds_function, function.graph, function.size_class(operands), cfg.pack_gqa > 1)
     range_bounds = bounds("q_idx" if cfg.kv_outer else "kv_idx")
     cfg = replace(common_config(cfg), score_mod=None, mask_bounds=bounds(), range_bounds=range_bounds)
     params = params._replace(score_mod=None)
-    plan.launch(build_mod_lists, (total,), block_lists, params, schedule, rows, cfg, num_warps=8)
+    by_blocks = _table_decides(operands, options, function, cfg)
+    warps = 1 if by_blocks else 8
+    launch(build_mod_lists, (total,), block_lists, params, schedule, rows, by_blocks, cfg, num_warps=warps)
     return block_lists
+
+
+def _table_decides(operands: Operands, options: Options, function: Function, cfg: Config) -> bool:
+    """Return whether a block mask is the only mask, and its function could add little to its table."""
+    if options.block_shape is None or options.mask_mod or operands.mask is not None:
+        return False
+    tile = (cfg.tile_inner, cfg.tile_outer) if cfg.kv_outer else (cfg.tile_outer, cfg.tile_inner)
+    holds_blocks = cfg.pack_gqa == 1 and all(rows >= size for rows, size in zip(tile, cfg.block_size, strict=True))
+    return holds_blocks or not (function.graph.reads("q_idx") or function.graph.reads("kv_idx"))
 
 
 def _varies_along(axis: int, index: str, operands: Operands, function: Function | None) -> bool:

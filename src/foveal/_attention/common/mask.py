@@ -5,11 +5,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..mods import graph
 from .records import BlockLists, BlockTable, LocalMask, Params, Schedule, ScoreTensor, SeqlenParams
 from .seqlen import SeqlenInfo, clamp_unsigned
 from .tile_scheduler import WorkTile, outer_first_block
 
 NEVER = tl.constexpr(2**31 - 1)
+EMPTY, PARTIAL, FULL = map(tl.constexpr, (graph.EMPTY, graph.PARTIAL, graph.FULL))
 
 
 class Bounds(NamedTuple):
@@ -150,6 +152,10 @@ def get_block_range(
     elif block_lists is None:  # Every block that the mask spans then needs masking.
         stop = tl.minimum(blocks.unmasked_stop, seqlen.diagonal) if params.mask.of_new_keys else blocks.first * 0
         return BlockRange(blocks.count, blocks.sink_blocks, blocks.first, blocks.unmasked_start, stop, ())
+    elif block_lists.by_keys and cfg.kv_outer:
+        state = tl.load(block_lists.lists + block_list_offset(block_lists, work, head, params.seqlens, cfg))
+        count, stop = tl.where(state == EMPTY, 0, blocks.count), tl.where(state == FULL, blocks.unmasked_stop, 0)
+        return BlockRange(count, blocks.sink_blocks, blocks.first, blocks.unmasked_start, stop, ())
     else:
         inner_length = seqlen.q_length if cfg.kv_outer else seqlen.k_length
         block_list = BlockList(
@@ -204,7 +210,7 @@ def warpgroup_range(
 @triton.jit
 def block_at(blocks: BlockRange, step: tl.tensor, block_lists: BlockLists, cfg: tl.constexpr) -> tl.tuple:
     """Return the first row of the main loop's `step`th inner block, and whether that block needs masking."""
-    if block_lists is None:
+    if len(blocks.block_list) == 0:
         start = tl.where(step < blocks.sink_blocks, step, blocks.first + step - blocks.sink_blocks) * cfg.tile_inner
         return start, (start < blocks.unmasked_start) | (start + cfg.tile_inner > blocks.unmasked_stop)
     else:
@@ -213,6 +219,12 @@ def block_at(blocks: BlockRange, step: tl.tensor, block_lists: BlockLists, cfg: 
         if cfg.has_mask_mod:  # The last entry of a list that has overflowed begins a run.
             entry += 2 * (step - place)
         return clamp_unsigned(entry >> 1, blocks.block_list.last_block).to(tl.int32) * cfg.tile_inner, (entry & 1) != 0
+
+
+@triton.jit
+def load_mask_end(blocks: BlockRange, block_lists: BlockLists) -> tl.tensor:
+    """Return the key from which a tile's mask of the keys alone hides all, if that is all it does. Otherwise -1."""
+    return tl.load(block_lists.lists + blocks.block_list.offset + 1 + block_lists.capacity)
 
 
 @triton.jit
@@ -261,11 +273,18 @@ def _mask_function(
 
 @triton.jit
 def apply_mask(
-    scores: tl.tensor, pos: Positions, seqlen: SeqlenInfo, params: Params, cfg: tl.constexpr, corner: tl.tuple = None
+    scores: tl.tensor,
+    pos: Positions,
+    seqlen: SeqlenInfo,
+    params: Params,
+    cfg: tl.constexpr,
+    corner: tl.tuple = None,
+    mask_end: tl.tensor = None,
 ) -> tl.tensor:
     """Set the masked entries of (M, N) scores to -inf, and add an additive mask.
 
-    `corner` may give the positions of the tile's first row and column, if they are multiples of M and N.
+    `corner` may give the positions of the tile's first row and column, if they are multiples of M and N. A `mask_end`,
+    from `load_mask_end`, spares a mask that only pads from being loaded.
     """
     IS_ADDITIVE: tl.constexpr = params.mask is not None and params.mask.is_additive
     if cfg.kv_outer:
@@ -280,7 +299,7 @@ def apply_mask(
             visible &= pos.query < stop
     else:
         bounds, key = key_bounds(pos.query, seqlen, params.local), pos.key
-        visible = key < bounds.stop
+        visible = key < (bounds.stop if mask_end is None else clamp_unsigned(mask_end, bounds.stop).to(tl.int32))
         if params.local.depths is not None:  # An ancestor precedes its node by slot and by depth alike.
             node = by_depth(pos, seqlen, params)
             bounds, key = key_bounds(node.query, seqlen, params.local), node.key
@@ -288,7 +307,11 @@ def apply_mask(
             visible &= (bounds.window_edge <= key) | ((bounds.start <= key) & (key < params.local.sink_tokens))
         elif params.local.left is not None or params.local.chunk is not None:
             visible &= bounds.window_edge <= key
-    if IS_ADDITIVE:
+    if mask_end is not None:
+        if mask_end < 0:
+            mask = load_score_tensor(params.mask, pos, seqlen, params.seqlens)
+            scores = scores + mask.to(tl.float32) if IS_ADDITIVE else tl.where(mask, scores, float("-inf"))
+    elif IS_ADDITIVE:
         if params.score.bias is None:  # Otherwise it has been added as the bias.
             scores += load_score_tensor(params.mask, pos, seqlen, params.seqlens).to(tl.float32)
     elif params.mask is not None:

@@ -117,6 +117,7 @@ def make_params(operands: Operands, options: Options, backward: bool = False) ->
         score=_score_params(operands, options),
         mask=_score_tensor(operands.mask, operands, options.mask_of_new_keys),
         dropout=_dropout(operands, options),
+        dbias=None,
         compact_stats=backward and _has_very_short_sequences(operands),
         score_mod=_captured(score_function(operands, options), operands),
         mask_mod=_captured(mask_function(operands, options), operands),

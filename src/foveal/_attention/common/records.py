@@ -91,6 +91,17 @@ class ScoreTensor(NamedTuple):
     is_additive: bool  # a mask that is a bias: see `with_bias_as_mask`
 
 
+class BiasGrad(NamedTuple):
+    """The (B, H, Lq, Lk) gradient of a bias, to which a backward kernel writes its dS: see bias_grad.py."""
+
+    base: Any
+    batch: int
+    head: int
+    row: int
+    columns: int  # at least Lk
+    is_shared: bool  # by sequences or heads, which then add to it atomically
+
+
 class SeqlenParams(NamedTuple):
     """Where the sequences lie in the tensors. `Operands` describes the index tensors."""
 
@@ -178,6 +189,7 @@ class Params(NamedTuple):
     score: ScoreParams
     mask: Any
     dropout: Any
+    dbias: Any  # a BiasGrad, in the one launch that writes it
     compact_stats: bool  # see bwd_preprocess.py
     score_mod: Any = None  # a Captured
     mask_mod: Any = None  # likewise, for mask_mod and a block mask together
@@ -213,7 +225,8 @@ class BlockLists(NamedTuple):
     sequence_stride: int
     head_stride: int
     tile_stride: int
-    capacity: Any = ()  # the entries of a list, with a mask function: see block_lists.py
+    by_keys: bool  # the mask is the same for every query
+    capacity: int  # the entries of a list
 
 
 class RowOutputs(NamedTuple):

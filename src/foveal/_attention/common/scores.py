@@ -226,6 +226,23 @@ def softmax_backward(p: tl.tensor, p_dropped: tl.tensor, dp: tl.tensor, delta: t
 
 
 @triton.jit
+def store_bias_grad(ds: tl.tensor, pos: Positions, seqlen: SeqlenInfo, params: Params) -> None:
+    """Write dS, after `score_mod_backward`, to the bias's gradient, if this launch has that.
+
+    It is zero at the keys beyond the sequence, so the tensor bounds the columns, and the stores can be vectors.
+    """
+    if params.dbias is not None:
+        rows = params.dbias.base + seqlen.q_batch * params.dbias.batch + pos.head * params.dbias.head
+        rows += (seqlen.q_start + pos.query) * params.dbias.row
+        column = seqlen.k_start + pos.key
+        inside = (pos.query < seqlen.q_length) & (column < params.dbias.columns)
+        if params.dbias.is_shared:
+            tl.atomic_add(rows + column, ds, inside, sem="relaxed")
+        else:
+            tl.store(rows + column, ds, inside)
+
+
+@triton.jit
 def softcap_backward(ds: tl.tensor, capped: tl.tensor, params: Params) -> tl.tensor:
     """Multiply dS by the slope of the softcap. `capped` is that of `Scores`."""
     if params.score.softcap is not None:

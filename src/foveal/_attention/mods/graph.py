@@ -86,6 +86,13 @@ class Graph(NamedTuple):
     def reads(self, name: str) -> bool:
         return name in self.inputs()[self.result]
 
+    def computes_with(self, name: str) -> bool:
+        """Return whether an input reaches the result other than through a comparison."""
+        found: list[bool] = []
+        for node in self.nodes:
+            found.append(node.op == name or (node.kind != BOOL and any(found[arg] for arg in node.args)))
+        return found[self.result]
+
 
 def _growth(node: Node, args: list[float]) -> float:
     if node.op in INPUTS:

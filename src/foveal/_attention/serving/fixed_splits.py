@@ -7,6 +7,7 @@ a whole tile takes that sum itself, and otherwise the combine does. The operatio
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
+import torch
 import triton
 import triton.language as tl
 
@@ -18,6 +19,7 @@ from ..common.softmax import SoftmaxState
 
 # With 8 KV heads, a sequence of 32k keys has a split for nearly every SM of an H100. Shorter splits would slow prompts.
 FIXED_SPLIT = 2048  # keys
+FP16_OFFSET = 8.0  # P is scaled up by this power of two, or the keys in the split of a sink would round to zero.
 
 AnyConfig = TypeVar("AnyConfig", bound=Config)
 
@@ -30,8 +32,8 @@ class Sum(NamedTuple):
     row_sum: tl.tensor
 
 
-def with_fixed_splits(cfg: AnyConfig) -> AnyConfig:
-    return replace(cfg, fixed_split=FIXED_SPLIT)
+def with_fixed_splits(cfg: AnyConfig, dtype: torch.dtype) -> AnyConfig:
+    return replace(cfg, fixed_split=FIXED_SPLIT, max_offset=FP16_OFFSET if dtype == torch.float16 else 0.0)
 
 
 @triton.jit

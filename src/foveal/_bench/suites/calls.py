@@ -84,7 +84,7 @@ MODEL_CALLS = [
 
 @suite("model-calls")
 def model_call_cases(device: torch.device) -> Iterator[Case]:
-    """The attention calls of real models, beside every peer that can run each. Not yet timed."""
+    """The attention calls of real models, beside every peer that can run each."""
     return cases_of(MODEL_CALLS, device)
 
 
@@ -97,7 +97,7 @@ MOST_FLOPS = 4e12
 
 @suite("random", seeded=True)
 def random_cases(device: torch.device, seed: int = 0) -> Iterator[Case]:
-    """Calls drawn at random from what models use; --seed draws others. Not yet timed."""
+    """Calls drawn at random from what models use; --seed draws others."""
     return cases_of(drawn(seed), device)
 
 

@@ -57,7 +57,7 @@ EXPANDED_DIM = 128  # of the heads into which dense attention expands a latent, 
 
 @suite("chosen-keys")
 def chosen_keys_cases(device: torch.device) -> Iterator[Case]:
-    """Attention over chosen keys, beside FlashMLA and dense attention. Not yet timed."""
+    """Attention over chosen keys, beside FlashMLA and dense attention."""
     for form in FORMS:
         for keys in 8192, 32768:
             label, problem = f"{form.name}, {keys:,} keys", (form, QUERIES, keys, device)

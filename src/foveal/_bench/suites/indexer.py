@@ -26,7 +26,7 @@ CHECKED_ROWS = 256
 
 @suite("indexer")
 def indexer_cases(device: torch.device) -> Iterator[Case]:
-    """`select_keys` with its top-k, and the longest sequence that a DeepSeek-V3.2 layer can train on. Not yet timed."""
+    """`select_keys` with its top-k, and the longest sequence that a DeepSeek-V3.2 layer can train on."""
     sizes = [("prompt", 1, length, length) for length in PROMPTS] + [("decoding", n, 1, keys) for n, keys in DECODING]
     for work, batch, queries, keys in sizes:
         yield Case(

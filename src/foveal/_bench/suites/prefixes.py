@@ -45,7 +45,7 @@ GROUPS = [Groups(1, 4096, 8, 512), Groups(4, 1024, 8, 1024), Groups(1, 16384, 4,
 
 @suite("prefix-tree")
 def tree_cases(device: torch.device) -> Iterator[Case]:
-    """Training on a PrefixTree, beside the same rows one by one. Not yet timed."""
+    """Training on a PrefixTree, beside the same rows one by one."""
     for groups in GROUPS:
         yield Case(groups.label, partial(_attention, groups, device), group="attention, both passes", timing="events")
     for groups in GROUPS[:2]:
@@ -138,7 +138,7 @@ SHARINGS = {
 
 @suite("shared-pages")
 def shared_pages_cases(device: torch.device) -> Iterator[Case]:
-    """Decoding sequences that share pages. Only FlashInfer's cascade is told which. Not yet timed."""
+    """Decoding sequences that share pages. Only FlashInfer's cascade is told which."""
     for group, sharings in SHARINGS.items():
         for sharing in sharings:
             cascade = partial(flashinfer_cascade, group=sharing.group, shared_keys=sharing.shared_keys)

@@ -25,7 +25,7 @@ DIMS, LENGTHS, TOKENS, HEADS = (320, 384, 512), (1024, 4096), 8192, 8
 
 @suite("wide-heads")
 def wide_heads_cases(device: torch.device) -> Iterator[Case]:
-    """Dims 320 to 512, each pass, beside PyTorch's efficient kernel, eager attention and FFPA. Not yet timed."""
+    """Dims 320 to 512, each pass, beside PyTorch's efficient kernel, eager attention and FFPA."""
     attends: dict[str, Attend] = {
         "foveal": attention,
         "foveal triton": ours("triton"),

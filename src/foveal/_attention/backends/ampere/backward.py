@@ -36,6 +36,7 @@ from ...common.scores import (
     score_mod_backward,
     softcap_backward,
     softmax_backward,
+    store_bias_grad,
 )
 from ...common.seqlen import SeqlenInfo, get_seqlen_info
 from ...common.tile_scheduler import get_work_tile, unsplit_head
@@ -122,7 +123,9 @@ def _p_and_ds(
     p_dropped = apply_dropout(p, [words.to(gl.int32, bitcast=True) for words in stats[3:]], pos, seqlen, params, cfg)
     dp = mma.matmul_nt(tile.dov, inner_dov, cfg.outer_in_registers > 0, LAYOUT, cfg)
     ds = score_mod_backward(softmax_backward(p, p_dropped, dp, delta, params), p, scores.slope, params, cfg)
-    return p_dropped, softcap_backward(zero_past_end(ds, pos.query, seqlen, params), scores.capped, params)
+    ds = zero_past_end(ds, pos.query, seqlen, params)
+    store_bias_grad(ds, pos, seqlen, params)
+    return p_dropped, softcap_backward(ds, scores.capped, params)
 
 
 @gluon.jit

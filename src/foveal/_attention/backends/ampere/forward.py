@@ -172,7 +172,7 @@ def _mainloop(
             rises = (step.needs_mask | was_masked | overflowed) & (block_max > softmax.row_max)
             rescale, raised = raise_row_max(block_max, rises, softmax, tile.scales, cfg)
             softmax = SoftmaxState(raised.row_max, raised.shift, softmax.row_sum)  # The sums are all partial.
-            p = speculative_exp(scores, softmax, tile.scales)
+            p = speculative_exp(scores, softmax, tile.scales, cfg)
             partial_row_sum = gl.fma(partial_row_sum, per_row(rescale, partial_row_sum), thread_row_sums(p))
         else:
             p, rescale, softmax = online_softmax(scores, softmax, tile.scales, cfg)
@@ -182,7 +182,7 @@ def _mainloop(
         if cfg.speculative:
             while not (step.needs_mask | was_masked | is_redo):  # With no branch inside, ptxas overlaps all its parts.
                 scores, pos, following = _scores(step, False, tile, stages, params, block_lists, cfg)
-                p = speculative_exp(scores, softmax, tile.scales)
+                p = speculative_exp(scores, softmax, tile.scales, cfg)
                 partial_row_sum += thread_row_sums(p)
                 acc_o = _add_pv(acc_o, p, pos, step, tile, stages, params, cfg)
                 step = following

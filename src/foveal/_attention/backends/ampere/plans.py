@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...._runtime import Device, Plan, next_power_of_2
-from ...auxiliary.bias_grad import plan_bias_grad
+from ...auxiliary.bias_grad import plan_bias_grad, with_dbias
 from ...auxiliary.block_lists import plan_block_lists, plan_block_table
 from ...auxiliary.bwd_preprocess import plan_bwd_preprocess
 from ...auxiliary.dq_postprocess import allocate_dq_accum, make_postprocess, may_accumulate_dq, plan_dq_postprocess
@@ -69,13 +69,14 @@ def backward(
     plan_fill_padding(plan, params, dk, dv, keys=True)
     q, k, v, dout = (plan_split(plan, tensor, base.parts) for tensor in (*operands[:3], inputs.dout))
     tensors: Any = (k, v), (q, dout), row_stats, view(dk), view(dv)
-    _launch(plan, ampere_backward, tensors, operands, options, params, dkv_pass, heads_per_block, dkv_splits)
+    writer = with_dbias(plan, operands, options, params) if bias_grad else params
+    _launch(plan, ampere_backward, tensors, operands, options, writer, dkv_pass, heads_per_block, dkv_splits)
     if accumulates_dq:
         plan_dq_postprocess(plan, make_postprocess(plan, operands, dq, base), row_stats, params, base, vectors=False)
     else:
         tensors = (q, dout), (k, v), row_stats, view(dq), None
         _launch(plan, ampere_backward, tensors, operands, options, params, pass_of(kv_outer=False), splits=dq_splits)
-    dbias = plan_bias_grad(plan, operands, inputs, row_stats, params, common) if bias_grad else None
+    dbias = plan_bias_grad(plan, operands, inputs, row_stats, writer, common) if bias_grad else None
     return Gradients(dq, dk, dv, dbias, dsink)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ...._runtime import Device, triton_unsupported_reasons
+from ...._runtime import Device, tf32_allowed, triton_unsupported_reasons
 from ...heuristics import is_serving
 from ...problem import AttentionProblem, Operands, Options
 from ..backend import EVERY_FEATURE, AttentionBackend, Pass, kernel_stats_units
@@ -23,13 +23,22 @@ def _limits(call: AttentionProblem, device: Device) -> Iterator[str]:
 
 
 def _priority(call: AttentionProblem, device: Device) -> int:
-    """Prefer these kernels where `mma.sync` is the card's fastest product, unless the keys are to be split."""
+    """Prefer these kernels where `mma.sync` is the card's fastest product, unless the keys are to be split.
+
+    On Hopper they win the backward pass in fp32, which they take in five products and not in seven.
+    """
+    if device.capability == 90:
+        return 2 if call.trains and call.operands.q.dtype == torch.float32 else -2
     has_nothing_faster = device.capability // 10 in (8, 12)
     return 2 if has_nothing_faster and (call.trains or not is_serving(call.operands, call.options)) else -2
 
 
 def _forward_pays(operands: Operands, options: Options, device: Device) -> bool:
-    return not is_serving(operands, options)
+    return device.capability != 90 and not is_serving(operands, options)
+
+
+def _backward_pays(operands: Operands, options: Options, device: Device) -> bool:
+    return device.capability != 90 or not tf32_allowed()  # TF32 has a `wgmma`, which the portable kernels use.
 
 
 AMPERE = AttentionBackend(
@@ -39,7 +48,7 @@ AMPERE = AttentionBackend(
     features=EVERY_FEATURE - {"page_table", "q_descale", "k_descale", "v_descale", "batch_invariant"},
     limits=_limits,
     priority=_priority,
-    passes={"forward": Pass(pays=_forward_pays), "backward": Pass()},
+    passes={"forward": Pass(pays=_forward_pays), "backward": Pass(pays=_backward_pays)},
     fallback=TRITON,
     stats_units=kernel_stats_units,
 )

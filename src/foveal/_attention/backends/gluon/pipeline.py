@@ -3,6 +3,7 @@
 The producer and each consumer keep a `count` of the stages that they have passed. It gives the stage and the phase.
 """
 
+import math
 from typing import NamedTuple
 
 from triton.experimental import gluon
@@ -41,7 +42,8 @@ def make_pipeline(
 
 @gluon.constexpr_function
 def _squeezed(shape: list[int]) -> list[int]:
-    return [size for size in shape if size > 1]
+    rows = math.prod(shape[:-1])
+    return [rows, shape[-1]] if rows > 1 else [shape[-1]]
 
 
 @gluon.constexpr_function
@@ -56,7 +58,7 @@ def _tile_layout(layout: gl.NVMMASharedLayout, shape: list[int]) -> gl.NVMMAShar
 
 @gluon.jit
 def allocate_tiles(maps: gl.tuple, STAGES: gl.constexpr) -> gl.tuple:
-    """Allocate a (STAGES, *box) buffer for each tensor map, without the box's axes of size one."""
+    """Allocate a (STAGES, *box) buffer for each tensor map, with the box as a matrix or a vector."""
     return [
         gl.allocate_shared_memory(m.dtype, _staged_shape(STAGES, m.block_shape), _tile_layout(m.layout, m.block_shape))
         for m in maps

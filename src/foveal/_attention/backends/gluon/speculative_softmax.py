@@ -13,6 +13,7 @@ from ...common.scores import LOG2E, Scales
 from ...common.softmax import SoftmaxState, exact_scale_log2
 
 LOWEST = gl.constexpr(-3.4028234663852886e38)
+OVERFLOW = gl.constexpr(256.0)  # an exponent
 
 
 @gluon.jit
@@ -22,10 +23,14 @@ def per_row(factor: gl.tensor, chunk: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def speculative_exp(scores: gl.tensor, softmax: SoftmaxState, scales: Scales) -> gl.tensor:
+def speculative_exp(scores: gl.tensor, softmax: SoftmaxState, scales: Scales, cfg: gl.constexpr) -> gl.tensor:
     """Return the (M, N) unnormalised P under the old row_max. If a row has none yet, any visible score overflows."""
-    scale_log2 = exact_scale_log2(softmax.row_max, scales.softmax_scale * LOG2E)
-    return gl.exp2(gl.fma(scores, scale_log2[:, None], (gl.maximum(softmax.shift, LOWEST) * -1.0)[:, None]))
+    scale_log2, shift = scales.softmax_scale * LOG2E, gl.maximum(softmax.shift, LOWEST)
+    if cfg.fused_exp:
+        return gl.exp2(gl.fma(scores, exact_scale_log2(softmax.row_max, scale_log2)[:, None], (shift * -1.0)[:, None]))
+    else:
+        offset = gl.where(softmax.shift == float("-inf"), OVERFLOW, cfg.max_offset)
+        return gl.exp2(gl.fma(scores - shift[:, None], scale_log2, offset[:, None]))
 
 
 @gluon.jit
@@ -47,7 +52,9 @@ def raise_row_max(
 ) -> gl.tuple:
     """Update row_max in the `rows` that are true. Return the factor for O, and the state. Every vector is (M,)."""
     row_max = gl.where(rows, gl.maximum(softmax.row_max, block_max), softmax.row_max)
-    shift = row_max * exact_scale_log2(row_max, scales.softmax_scale * LOG2E) - cfg.max_offset
+    scale_log2 = scales.softmax_scale * LOG2E
+    shift = row_max * exact_scale_log2(row_max, scale_log2) - cfg.max_offset if cfg.fused_exp else row_max
     shift = gl.where(rows, shift, softmax.shift)
-    rescale = gl.where(rows, gl.exp2(softmax.shift - shift), 1.0)
+    gap = softmax.shift - shift
+    rescale = gl.where(rows, gl.exp2(gap if cfg.fused_exp else gap * scale_log2), 1.0)
     return rescale, SoftmaxState(row_max, shift, softmax.row_sum * rescale)

@@ -38,13 +38,18 @@ def dense_tma_tensor(tensor: Buffer, *boxes: tuple[int, ...], swizzled: bool = T
     )
 
 
-def sequence_tma_tensor(tensor: Buffer, rows: int, chunks: tuple[int, ...]) -> TmaTensor:
-    """Map a (batch, length, heads, dim) tensor so that boxes of (rows, chunk) stop at the end of any sequence."""
+def sequence_tma_tensor(tensor: Buffer, rows: int, chunks: tuple[int, ...], pack_gqa: int = 1) -> TmaTensor:
+    """Map a (batch, length, heads, dim) tensor so that boxes of (rows, chunk) stop at the end of any sequence.
+
+    With `pack_gqa`, a box's rows are so many heads of each of its tokens.
+    """
     batch_stride, row_stride, head_stride, _ = tensor.strides
     step = gcd(batch_stride, row_stride)
-    shape = (VIRTUAL_ROWS.value + 1, 2**31 - 1, tensor.shape[2], VIRTUAL_ROWS.value, tensor.shape[3])
-    strides = (2**64 // VIRTUAL_ROWS.value - row_stride, step, head_stride, row_stride, 1)
-    maps = (TensorMap(tensor, shape, strides, (1, 1, 1, rows, width), _swizzle(tensor, width)) for width in chunks)
+    heads, tokens = (tensor.shape[2], head_stride, pack_gqa), (VIRTUAL_ROWS.value, row_stride, rows // pack_gqa)
+    sizes, steps, box = zip(*((heads, tokens) if pack_gqa == 1 else (tokens, heads)), strict=True)
+    shape = (VIRTUAL_ROWS.value + 1, 2**31 - 1, *sizes, tensor.shape[3])
+    strides = (2**64 // VIRTUAL_ROWS.value - row_stride, step, *steps, 1)
+    maps = (TensorMap(tensor, shape, strides, (1, 1, *box, width), _swizzle(tensor, width)) for width in chunks)
     return TmaTensor(tuple(maps), batch_stride // maximum(step, 1), row_stride // maximum(step, 1))
 
 
@@ -63,7 +68,12 @@ def sequence_coords(
 ) -> gl.tuple:
     """Return the five coordinates, in a `sequence_tma_tensor`, of the box at (row, column) of a sequence."""
     batch, start, length = get_extent(seqlen, KEYS)
-    return VIRTUAL_ROWS, batch * tensor.batch + (start + length) * tensor.row, head, VIRTUAL_ROWS - length + row, column
+    offset = batch * tensor.batch + (start + length) * tensor.row
+    if tensor.maps[0].block_shape[2] == 1:
+        return VIRTUAL_ROWS, offset, head, VIRTUAL_ROWS - length + row, column
+    else:
+        PACK: gl.constexpr = tensor.maps[0].block_shape[3]
+        return VIRTUAL_ROWS, offset, VIRTUAL_ROWS - length + row // PACK, head * PACK, column
 
 
 @gluon.jit
@@ -87,3 +97,24 @@ def load_rows(
 ) -> None:
     """Fill a stage with the tile of a `sequence_tma_tensor` that starts at `row`. Rows past the sequence are zeros."""
     load_stage(pipe, count, tensor.maps, tile_coords(tensor, seqlen, head, row, KEYS))
+
+
+@gluon.jit
+def load_bias(
+    pipe: Pipeline,
+    count: gl.tensor,
+    bias: TmaTensor,
+    seqlen: SeqlenInfo,
+    head: gl.tensor,
+    outer: gl.tensor,
+    inner: gl.tensor,
+    KV_OUTER: gl.constexpr,
+) -> None:
+    """Fill a stage with a box of a bias for each warpgroup, from these outer and inner rows. Axes of one broadcast."""
+    batch = gl.minimum(seqlen.q_batch, bias.maps[0].shape[0] - 1)
+    head = gl.minimum(head, bias.maps[0].shape[1] - 1)
+    coords: gl.tuple = ()
+    for i in gl.static_range(len(bias.maps)):
+        own = outer + i * bias.maps[0].block_shape[3 if KV_OUTER else 2]
+        coords += ((batch, head, seqlen.q_start + (inner if KV_OUTER else own), own if KV_OUTER else inner),)
+    load_stage(pipe, count, bias.maps, coords)

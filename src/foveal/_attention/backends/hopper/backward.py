@@ -33,7 +33,7 @@ from ..gluon.scheduler import (
     wait_for_inputs,
 )
 from ..gluon.sync import exit_warps
-from ..gluon.tma import TmaTensor, load_rows
+from ..gluon.tma import TmaTensor, load_bias, load_rows
 from . import mma
 from .backward_step import (
     BackwardLoads,
@@ -115,6 +115,8 @@ def _producer(
                     _load_row_stats(pipes.row_stats, count, sources.row_stats, seqlen, head, start, params)
                 load_rows(pipes.inner_qk, count, sources.inner_qk, seqlen, inner_head, start, not cfg.kv_outer)
                 load_rows(pipes.inner_dov, count, sources.inner_dov, seqlen, inner_head, start, not cfg.kv_outer)
+                if cfg.staged_bias:
+                    load_bias(pipes.bias, count, sources.bias, seqlen, head, first, start, cfg.kv_outer)
                 if cfg.kv_outer and STATS_LAST:
                     _load_row_stats(pipes.row_stats, count, sources.row_stats, seqlen, head, start, params)
                 count += 1
@@ -302,6 +304,7 @@ def hopper_backward(
         tma_pipeline(sources.inner_qk.maps, cfg.stages[2], cfg.warpgroups),
         tma_pipeline(sources.inner_dov.maps, cfg.stages[3], cfg.warpgroups),
         tma_pipeline(sources.row_stats.maps, cfg.stages[4], cfg.warpgroups) if cfg.kv_outer else (),
+        tma_pipeline(sources.bias.maps, cfg.stages[5], cfg.warpgroups) if cfg.staged_bias else (),
     )
     ds_pipeline = make_ds_pipeline(sources.inner_qk.maps[0].dtype, cfg) if cfg.accumulates_dq else ()
     accum_pipeline = make_accum_pipeline(cfg) if cfg.accumulates_dq else ()

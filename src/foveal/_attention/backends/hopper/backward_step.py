@@ -18,6 +18,7 @@ from ...common.scores import (
     score_mod_backward,
     softcap_backward,
     softmax_backward,
+    store_bias_grad,
 )
 from ...common.seqlen import SeqlenInfo
 from ...common.tile_scheduler import WorkTile
@@ -25,6 +26,7 @@ from ..gluon import sync
 from ..gluon.pipeline import Pipeline, consumer_release, consumer_wait, producer_commit, stage_buffers
 from . import mma
 from .dq_accum import accumulate_dq_half, dq_half_addresses, issue_dq_half, store_ds
+from .epilogue import vectorised
 from .mma import ROWS
 
 ROW_MAX, LSE_LOG2, DELTA, DROPOUT_WORDS = map(gl.constexpr, range(4))
@@ -38,6 +40,7 @@ class BackwardLoads(NamedTuple):
     inner_qk: gl.tuple
     inner_dov: gl.tuple
     row_stats: gl.tuple
+    bias: gl.tuple
 
 
 class BackwardTile(NamedTuple):
@@ -118,6 +121,17 @@ def _row_stat(
 
 
 @gluon.jit
+def _staged_bias(pipes: BackwardLoads, count: gl.tensor, WG: gl.constexpr, cfg: gl.constexpr) -> gl.tensor:
+    """Load this warpgroup's (64, N) bias, and release its stage. There the queries are always the rows."""
+    stage = consumer_wait(pipes.bias, count)[WG]
+    layout: gl.constexpr = mma.acc_layout(cfg.tile_inner, pipes.inner_qk.buffers[0].dtype)
+    bias = (stage.permute((1, 0)) if cfg.kv_outer else stage).load(layout)
+    warpgroup_barrier()
+    consumer_release(pipes.bias, count, SYNCED=True)
+    return bias
+
+
+@gluon.jit
 def _probabilities(
     scores: gl.tensor,
     pos: Positions,
@@ -155,6 +169,15 @@ def _apply_dropout(
         for i in gl.static_range(2):
             words += (_load_stat(pipes, count, DROPOUT_WORDS + i, cfg).to(gl.int32, bitcast=True),)
     return apply_dropout(p, words, pos, tile.seqlen, params, cfg)
+
+
+@gluon.jit
+def _store_bias_vectors(ds: gl.tensor, corner: gl.tuple, head: gl.tensor, seqlen: SeqlenInfo, params: Params) -> None:
+    """As `store_bias_grad` with queries outside, but after shuffles that give each thread 16 adjacent bytes."""
+    ds = vectorised(ds.to(params.dbias.base.dtype.element_ty))
+    queries = mma.row_indices(corner[0], mma.layout_of(ds.type))[:, None]
+    keys = corner[1] + gl.arange(0, ds.shape[1], gl.SliceLayout(0, ds.type.layout))[None, :]
+    store_bias_grad(ds, Positions(queries, keys, head), seqlen, params)
 
 
 @gluon.jit
@@ -208,6 +231,7 @@ def _p_and_ds(
         pending_dp = mma.issue_ss(_outer_rows(pipes.outer_dov, tile, WG), inner_dov)
     if cfg.kv_outer and cfg.prefetched_stats == 0:
         consumer_wait(pipes.row_stats, state.count)
+    bias = _staged_bias(pipes, state.count, WG, cfg) if cfg.staged_bias else None
     acc_s = warpgroup_mma_wait(1 if cfg.computes_dq_or_dk else 0, deps=[pending_s])
 
     outer = outer_positions(tile.work, dtype, WG, cfg)
@@ -217,7 +241,7 @@ def _p_and_ds(
     diagonal = -tile.seqlen.diagonal if cfg.kv_outer else tile.seqlen.diagonal
     distance = mma.distances(corner[0] + diagonal, step.start, acc_s)
     scores, tanh, _, slope, _ = compute_scores(
-        acc_s, False, pos, tile.seqlen, tile.scales, params, cfg, None, None, distance
+        acc_s, False, pos, tile.seqlen, tile.scales, params, cfg, None, bias, distance
     )
     p = _probabilities(scores, pos, corner, step.needs_mask, state, tile, pipes, params, cfg)
     if cfg.exp_overlaps_dp:  # ptxas would wait for dP first, but does not move that wait above another.
@@ -230,6 +254,10 @@ def _p_and_ds(
     if cfg.computes_dq_or_dk:
         ds = softmax_backward(p, p_dropped, dp, _row_stat(state, tile, pipes, DELTA, cfg), params)
         ds = zero_past_end(score_mod_backward(ds, p, slope, params, cfg), pos.query, tile.seqlen, params)
+        if cfg.vector_dbias:
+            _store_bias_vectors(ds, corner, step.head, tile.seqlen, params)
+        else:
+            store_bias_grad(ds, pos, tile.seqlen, params)
         ds = mma.acc_to_operand(softcap_backward(ds, tanh, params), cfg.head_dim_chunks[0], dtype)
     return p_dropped, ds, inner_dov
 

@@ -20,6 +20,7 @@ from ..gluon.sync import no_hoist
 from ..gluon.tma import TmaTensor, sequence_coords, sequence_tma_tensor
 from . import mma
 from .mma import ROWS
+from .tuning import HopperConfig
 from .work_tile import ForwardTile, first_row, queries_and_heads
 
 # How a warpgroup's tile of results reaches global memory.
@@ -38,9 +39,11 @@ class OutputRows(NamedTuple):
     first: gl.tensor
 
 
-def output_tensor(tensor: Buffer, chunks: tuple[int, ...], use_tma_store: bool) -> TmaTensor | View:
+def output_tensor(tensor: Buffer, chunks: tuple[int, ...], cfg: HopperConfig) -> TmaTensor | View:
     """Describe a contiguous result as `store_tile` needs it."""
-    return sequence_tma_tensor(tensor, ROWS.value, _store_chunks(chunks)) if use_tma_store else view(tensor)
+    if not cfg.use_tma_store:
+        return view(tensor)
+    return sequence_tma_tensor(tensor, ROWS.value, _store_chunks(chunks), cfg.pack_gqa)
 
 
 def smem_out_bytes(chunks: tuple[int, ...]) -> int:
@@ -76,7 +79,7 @@ def store_tile(
         tile = [zeroed(chunk, mma.per_row(zero_rows, chunk)) for chunk in tile]
     smem = [buffers.index(WG) for buffers in smem_out]
     if not cfg.use_tma_store:
-        _store_from_registers(tile, out, rows, DIM, cfg.kv_outer)
+        _store_from_registers(tile, out, rows, DIM, cfg)
     elif tile[0].shape[1] == smem[0].shape[1]:
         _store_by_tma(tile, smem, out, rows, 0, cfg.kv_outer)
     else:
@@ -133,15 +136,15 @@ def store_chunk(rows: gl.tensor, real: gl.tensor, chunk: gl.tensor, FIRST: gl.co
 
 
 @gluon.jit
-def _store_from_registers(
-    tile: gl.tuple, tensor: View, rows: OutputRows, DIM: gl.constexpr, KEYS: gl.constexpr
-) -> None:
-    batch, start, length = get_extent(rows.seqlen, KEYS)
-    origin = no_hoist(tiles.row_pointers(tensor, batch, rows.head, start + rows.first, 0))
+def _store_from_registers(tile: gl.tuple, tensor: View, rows: OutputRows, DIM: gl.constexpr, cfg: gl.constexpr) -> None:
+    PACK: gl.constexpr = cfg.pack_gqa
+    batch, start, length = get_extent(rows.seqlen, cfg.kv_outer)
+    origin = no_hoist(tiles.row_pointers(tensor, batch, rows.head * PACK, start + rows.first // PACK, 0))
     for i in gl.static_range(len(tile)):
         chunk = vectorised(tile[i])
         tile_rows = mma.row_indices(0, mma.layout_of(chunk.type))
-        store_chunk(origin + tile_rows * tensor.row, tile_rows < length - rows.first, chunk, i * tile[0].shape[1], DIM)
+        pointers = origin + tile_rows // PACK * tensor.row + tile_rows % PACK * tensor.head
+        store_chunk(pointers, tile_rows < length * PACK - rows.first, chunk, i * tile[0].shape[1], DIM)
 
 
 # The forward kernels' epilogue stores the output and the LSE, or one split's partial result.

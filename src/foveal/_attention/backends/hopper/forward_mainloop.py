@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from ...._runtime.gluon import warpgroup_barrier
-from ...common.mask import Positions, apply_mask
+from ...common.mask import Positions, apply_mask, load_mask_end
 from ...common.pages import load_page, page_exists
 from ...common.records import BlockLists, Params
 from ...common.scores import apply_dropout, compute_scores
@@ -114,7 +114,8 @@ def masked_scores(
     )
     scores = compute_scores(acc_s, False, pos, tile.seqlen, tile.scales, params, cfg, None, bias, distance).final
     if needs_mask:  # Both rare cases share one branch.
-        scores = apply_mask(scores, pos, tile.seqlen, params, cfg, (first_row(tile.work, WG, cfg), start))
+        mask_end = load_mask_end(tile.blocks, block_lists) if block_lists is not None and block_lists.by_keys else None
+        scores = apply_mask(scores, pos, tile.seqlen, params, cfg, (first_row(tile.work, WG, cfg), start), mask_end)
         if params.seqlens.page_table is not None:
             if tile.lacks_pages:
                 scores = _mask_missing_pages(scores, start, tile, params, cfg)
@@ -192,7 +193,7 @@ def _speculative_steps(
         while safe & (step < tile.steps):
             acc_s, pending_o = _qk_and_pv(LoopState(count, packed_p, acc_o, softmax, decay), tile, pipes)
             scores, pos = masked_scores(acc_s, count, step, tile, pipes, params, block_lists, WG, cfg)
-            p = speculative_exp(scores, softmax, tile.scales)
+            p = speculative_exp(scores, softmax, tile.scales, cfg)
             block_sum = thread_row_sums(p)
             p = apply_dropout(p, (), pos, tile.seqlen, params, cfg)
             safe = none_overflowed(block_sum, WG)  # The vote stops ptxas from moving the wait above the softmax.
@@ -213,7 +214,7 @@ def _speculative_steps(
                 gl.convert_layout(gl.max(block_sum, 1), softmax.row_max.type.layout, assert_trivial=True) > LIMIT
             )
             rescale, softmax = raise_row_max(gl.max(scores, 1), overflowed, softmax, tile.scales, cfg)
-            p = speculative_exp(scores, softmax, tile.scales)
+            p = speculative_exp(scores, softmax, tile.scales, cfg)
             partial_row_sum = partial_row_sum * mma.per_row(rescale, partial_row_sum) + thread_row_sums(p)
             packed_p = _pack_p(apply_dropout(p, (), pos, tile.seqlen, params, cfg), pipes, cfg)
             acc_o, decay = rescale_o(acc_o, decay, rescale, step, tile, params, block_lists, WG, cfg)

@@ -38,7 +38,7 @@ def for_long_rows(cfg: HopperConfig, operands: Operands, options: Options) -> Ho
     With batch invariance, a short row must get the same bits beside a very long one.
     """
     if options.batch_invariant and not cfg.two_level and not cfg.wide:
-        return with_fixed_splits(cfg)  # No sum is then longer than a split.
+        return with_fixed_splits(cfg, operands.q.dtype)  # No sum is then longer than a split.
     is_long = not cfg.two_level and has_very_long_rows(operands, options)
     if operands.q.dtype == torch.float16 and (is_long or options.batch_invariant):
         cfg = replace(cfg, max_offset=FP16_OFFSET)
@@ -55,12 +55,15 @@ def plan_scratch(plan: Plan, params: Params, thread_blocks: int, cfg: HopperConf
 
 @gluon.jit
 def _scratch(chunk: gl.tensor, FIRST: gl.constexpr, params: Params, WG: gl.constexpr, cfg: gl.constexpr) -> gl.tensor:
-    """Return the (64, width) pointers of the chunk that follows FIRST columns of accumulators."""
+    """Return the (64, width) pointers of the chunk that follows FIRST columns of accumulators.
+
+    It lies in strips of 8 columns, so that the 8 x 8 values which a warp moves at once are adjacent.
+    """
     WIDTH: gl.constexpr = chunk.shape[1]
     warpgroup, warpgroups = gl.program_id(0) * cfg.warpgroups + WG, gl.num_programs(0) * cfg.warpgroups
     origin = no_hoist(params.flushed + (FIRST * warpgroups + warpgroup * WIDTH) * ROWS)
     columns = gl.arange(0, WIDTH, gl.SliceLayout(0, chunk.type.layout))[None, :]
-    return origin + mma.row_indices(0, mma.layout_of(chunk.type))[:, None] * WIDTH + columns % 8 + columns // 8 * 8
+    return origin + mma.row_indices(0, mma.layout_of(chunk.type))[:, None] * 8 + columns % 8 + columns // 8 * 8 * ROWS
 
 
 @gluon.jit

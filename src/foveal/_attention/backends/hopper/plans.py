@@ -1,15 +1,17 @@
 """The launches of the Hopper backend."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ...._runtime import Buffer, Device, Plan, gcd, minimum
-from ...._runtime.gluon import HALF_AN_SM, REGISTERS
-from ...auxiliary.bias_grad import plan_bias_grad
+from ...._runtime.gluon import REGISTERS, registers_of
+from ...auxiliary.bias_grad import plan_bias_grad, with_dbias
 from ...auxiliary.block_lists import plan_block_lists, plan_block_table
 from ...auxiliary.bwd_preprocess import Flags, plan_bwd_preprocess
+from ...auxiliary.copy import plan_copy, with_aligned_rows
 from ...auxiliary.dq_postprocess import make_postprocess, plan_dq_postprocess, postprocess_config
 from ...auxiliary.draft_tree import plan_depths
 from ...auxiliary.fill_padding import has_padding, plan_fill_padding
@@ -36,7 +38,7 @@ from ...serving.split_kv import Combine, allocate_partials, may_split, plan_comb
 from ...serving.work_table import COUNTER
 from ..gluon.kv_loader import kv_source, transposed_v_source
 from ..gluon.scheduler import plan_counters
-from ..gluon.tma import dense_tma_tensor, sequence_tma_tensor, stage_bytes
+from ..gluon.tma import TmaTensor, dense_tma_tensor, sequence_tma_tensor, stage_bytes
 from ..triton.shared_pages import reading_shared_pages_once
 from . import tuning
 from .backward import hopper_backward
@@ -54,6 +56,8 @@ from .producer import ForwardLoads
 from .support import is_mappable, is_wide
 from .tuning import HopperConfig
 
+BIAS_READERS = 2  # of each entry, from which a bias is copied into aligned rows
+
 
 @reading_shared_pages_once
 def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, tf32: bool) -> Result:
@@ -63,18 +67,19 @@ def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, 
         operands = with_bias_as_mask(operands, options, _can_stage_bias(operands))
     params = plan_block_table(plan, operands, options, make_params(operands, options))
     params = plan_depths(plan, operands, options, params)
-    base = make_config(operands, options, plan.device, min_chunk=64)
+    base = make_config(operands, options, plan.device, tuning.narrowest_chunk(operands, options))
     result, row_outputs = allocate_result(plan, operands, options, keep_stats)
     if operands.q.dtype != FP8 and (is_serving(operands, options) or is_wide(operands)):
         _plan_serving(plan, operands, options, params, result.out, row_outputs, base)
         return result
+    bias = _staged_bias(plan, operands)
     counter = plan.empty((1,), torch.int32).unaligned() if has_padding(params) else None
     plan_fill_padding(plan, params, result.out, row_outputs=row_outputs, counter=counter)
-    cfg = tuning.forward_config(base, operands, options, plan.device, _can_stage_bias(operands))
+    cfg = tuning.forward_config(base, operands, options, plan.device, bias is not None)
     cfg = for_long_rows(cfg, operands, options)
-    sources = _forward_sources(plan, operands, params, base, cfg)
+    sources = _forward_sources(plan, operands._replace(bias=bias), params, base, cfg)
     cfg = _fit_forward(cfg, sources, plan.device)
-    out = output_tensor(result.out, cfg.v_dim_chunks, cfg.use_tma_store)
+    out = output_tensor(result.out, cfg.v_dim_chunks, cfg)
     _launch(plan, hopper_forward, (sources, out, row_outputs, None), operands, options, params, cfg, counter=counter)
     return result
 
@@ -84,8 +89,9 @@ def backward(
 ) -> Gradients:
     operands = operands if bias_grad else with_bias_as_mask(operands, options)
     params = plan_block_table(plan, operands, options, make_params(operands, options, backward=True))
-    base = make_config(operands, options, plan.device, min_chunk=64)
-    passes = tuning.backward_passes(base, operands, options, plan.device)
+    base = make_config(operands, options, plan.device, tuning.narrowest_chunk(operands, options, backward=True))
+    bias = _staged_bias(plan, operands) if base.max_padded_dim <= 128 else None  # Wider tiles leave it no room.
+    passes = tuning.backward_passes(base, operands, options, plan.device, bias is not None)
     splits = [inner_splits(operands, options, plan.device, cfg) for cfg in passes]
     is_reset = not tuning.is_bound_by_launches(operands, passes[0], plan.device)
     needs_max, *counters = plan_counters(plan, is_reset)
@@ -103,18 +109,21 @@ def backward(
     dk, dv = allocate_dk_dv(plan, operands, heads_per_block, splits[-1])
     plan_fill_padding(plan, params, dq)
     plan_fill_padding(plan, params, dk, dv, keys=True)
-    for cfg, parts, counter in zip(passes, splits, counters, strict=False):
-        sources = _backward_sources(operands, inputs.dout, row_stats, cfg)
+    writer = with_dbias(plan, operands, options, params) if bias_grad else params
+    if writer.dbias is not None and writer.dbias.base.dtype.itemsize == 2 and _starts_at_first_key(operands):
+        passes[0] = replace(passes[0], vector_dbias=bool(writer.dbias.base.has_aligned_rows))
+    for cfg, own, parts, counter in zip(passes, (writer, params, params), splits, counters, strict=False):
+        sources = _backward_sources(operands._replace(bias=bias), inputs.dout, row_stats, cfg)
         cfg = _fit_backward(cfg, sources, plan.device)
         if has_very_long_sums(operands, options, cfg.kv_outer, heads_per_block):
             cfg = with_segments(cfg, operands)
-        dq_or_dk = output_tensor(dk if cfg.kv_outer else dq, cfg.head_dim_chunks, cfg.use_tma_store)
-        dv_out = output_tensor(dv, cfg.v_dim_chunks, cfg.use_tma_store) if cfg.computes_dv else ()
+        dq_or_dk = output_tensor(dk if cfg.kv_outer else dq, cfg.head_dim_chunks, cfg)
+        dv_out = output_tensor(dv, cfg.v_dim_chunks, cfg) if cfg.computes_dv else ()
         arguments = (sources, row_stats, needs_max, dq_or_dk, dv_out, post if cfg.accumulates_dq else None)
-        _launch(plan, hopper_backward, arguments, operands, options, params, cfg, heads_per_block, counter, parts)
+        _launch(plan, hopper_backward, arguments, operands, options, own, cfg, heads_per_block, counter, parts)
     if post is not None:
         plan_dq_postprocess(plan, post, row_stats, params, base, vectors=True)
-    dbias = plan_bias_grad(plan, operands, inputs, row_stats, params, base) if bias_grad else None
+    dbias = plan_bias_grad(plan, operands, inputs, row_stats, writer, base) if bias_grad else None
     return Gradients(dq, dk, dv, dbias, dsink)
 
 
@@ -127,7 +136,7 @@ def jvp(plan: Plan, operands: Operands, options: Options, tangents: Tangents, tf
     primal, tangent = (_forward_sources(plan, one, params, base, cfg) for one in (operands, of_tangents))
     sources = DualLoads((primal.q, tangent.q), (primal.k, tangent.k), (primal.v, tangent.v))
     cfg = _fit_forward(cfg, primal, plan.device, copies=2)
-    out, out_tangent = (output_tensor(x, cfg.v_dim_chunks, cfg.use_tma_store) for x in (result.out, result.out_tangent))
+    out, out_tangent = (output_tensor(x, cfg.v_dim_chunks, cfg) for x in (result.out, result.out_tangent))
     outputs = DualOutputs(out, out_tangent, row_outputs, result.lse_tangent)
     _launch(plan, hopper_jvp, (sources, small_tensor(tangents.sink_logits), outputs), operands, options, params, cfg)
     return result
@@ -146,13 +155,13 @@ def _launch(
     splits: int = 1,
 ) -> None:
     """Launch a persistent kernel, with no more thread blocks than the SMs hold at once."""
-    schedule = swizzled_schedule(operands, options, plan.device, cfg, heads_per_block if cfg.kv_outer else 1)
+    schedule = swizzled_schedule(operands, options, plan.device, cfg, heads_per_block if cfg.kv_outer else cfg.pack_gqa)
     block_lists = plan_block_lists(plan, operands, options, params, schedule, cfg)
     schedule = with_splits(schedule, splits)
     blocks = _thread_blocks(schedule, options, plan.device, cfg.blocks_per_sm)
     if counter is None and (cfg.shares_gpu or (schedule.total > blocks and _needs_counter(operands, options))):
         counter = plan_counters(plan)[0]
-    registers = HALF_AN_SM if cfg.blocks_per_sm == 2 else REGISTERS[cfg.warpgroups, cfg.other_warps]
+    registers = registers_of(cfg.warpgroups, cfg.other_warps, cfg.blocks_per_sm)
     plan.launch(
         kernel, (blocks,), *arguments, counter, plan_scratch(plan, params, blocks, cfg), schedule, block_lists, cfg,
         num_warps=4, maxnreg=registers.at_launch, launch_pdl=True,
@@ -175,9 +184,33 @@ def _can_stage_bias(operands: Operands) -> bool:
     TMA needs each box to start on a multiple of 16 bytes, so the keys of every sequence must start at column 0.
     """
     bias = operands.bias
-    if bias is None or operands.k_start is not None or operands.cu_seqlens_k is not None:
+    if bias is None or not _starts_at_first_key(operands):
         return False
-    return is_mappable(bias) and bias.shape[2] > 1 and bias.dtype.itemsize <= 4
+    return bias.shape[2] > 1 and bias.dtype.itemsize <= 4 and (is_mappable(bias) or _copy_pays(operands))
+
+
+def _starts_at_first_key(operands: Operands) -> bool:
+    return operands.k_start is None and operands.cu_seqlens_k is None
+
+
+def _copy_pays(operands: Operands) -> bool:
+    """Return whether enough sequences or heads read a bias to pay for a copy with aligned rows."""
+    batch, heads, _, columns = operands.bias.shape
+    readers = math.prod(operands.lse_shape[:2])
+    return columns > 1 and operands.bias.strides[2] != 0 and readers >= BIAS_READERS * batch * heads
+
+
+def _staged_bias(plan: Plan, operands: Operands) -> Buffer | None:
+    """Return the bias as TMA can load it, or None if it cannot go through shared memory."""
+    bias = operands.bias
+    if not _can_stage_bias(operands):
+        return None
+    return bias if is_mappable(bias) else plan_copy(plan, bias, with_aligned_rows(bias.shape, bias.dtype), bias.dtype)
+
+
+def _bias_source(bias: Buffer, cfg: HopperConfig) -> TmaTensor | tuple[()]:
+    box = (cfg.tile_inner, ROWS.value) if cfg.kv_outer else (ROWS.value, cfg.tile_inner)
+    return dense_tma_tensor(bias, *[box] * cfg.warpgroups) if cfg.staged_bias else ()
 
 
 def _forward_sources(plan: Plan, operands: Operands, params: Params, base: Config, cfg: HopperConfig) -> ForwardLoads:
@@ -187,12 +220,11 @@ def _forward_sources(plan: Plan, operands: Operands, params: Params, base: Confi
         )
     else:
         v = sequence_tma_tensor(operands.v, cfg.tile_inner, cfg.v_dim_chunks)
-    bias_boxes = [(ROWS.value, cfg.tile_inner)] * cfg.warpgroups
     return ForwardLoads(
-        q=sequence_tma_tensor(operands.q, ROWS.value, cfg.head_dim_chunks),
+        q=sequence_tma_tensor(operands.q, ROWS.value, cfg.head_dim_chunks, cfg.pack_gqa),
         k=sequence_tma_tensor(operands.k, cfg.tile_inner, cfg.head_dim_chunks),
         v=v,
-        bias=dense_tma_tensor(operands.bias, *bias_boxes) if cfg.staged_bias else (),
+        bias=_bias_source(operands.bias, cfg),
     )
 
 
@@ -203,7 +235,8 @@ def _fit_forward(cfg: HopperConfig, sources: ForwardLoads, device: Device, copie
         cfg,
         stage_bytes=[copies * size for size in sizes],
         min_stages=(1, 2, 2, 1),
-        extra_stage_order=[bias, q, k, v, bias, k, v],
+        # A block mask's blocks lie apart, so their loads take longer.
+        extra_stage_order=[k, v, q] if cfg.block_size and cfg.blocks_per_sm > 1 else [bias, q, k, v, bias, k, v],
         smem_out_bytes=smem_out_bytes(cfg.v_dim_chunks),
         free=tuning.shared_memory_of(cfg, device),
     )
@@ -219,11 +252,12 @@ def _backward_sources(operands: Operands, dout: Buffer, row_stats: RowStats, cfg
         inner_qk=sequence_tma_tensor(inner[0], cfg.tile_inner, cfg.head_dim_chunks),
         inner_dov=sequence_tma_tensor(inner[1], cfg.tile_inner, cfg.v_dim_chunks),
         row_stats=dense_tma_tensor(row_stats.base, *stats_boxes, swizzled=False) if cfg.kv_outer else (),
+        bias=_bias_source(operands.bias, cfg),
     )
 
 
 def _fit_backward(cfg: HopperConfig, sources: BackwardLoads, device: Device) -> HopperConfig:
-    outer_qk, outer_dov, inner_qk, inner_dov, row_stats = range(5)
+    outer_qk, outer_dov, inner_qk, inner_dov, row_stats, bias = range(6)
     # At dim 256, two stages of statistics that include dropout's keys do not fit.
     stats_stages = 1 if cfg.max_padded_dim > 192 and not cfg.prefetched_stats else 2
     # Loads queue behind the atomics, so the shortest steps need a third stage more than the next tile's K.
@@ -231,8 +265,8 @@ def _fit_backward(cfg: HopperConfig, sources: BackwardLoads, device: Device) -> 
     return tuning.fit_stages(
         cfg,
         stage_bytes=[stage_bytes(source) for source in sources],
-        min_stages=(1, 1, 2, 1, stats_stages),
-        extra_stage_order=[inner_dov, *deeper, outer_qk, outer_dov, inner_qk, inner_dov, row_stats],
+        min_stages=(1, 1, 2, 1, stats_stages, 1),
+        extra_stage_order=[inner_dov, bias, *deeper, outer_qk, outer_dov, inner_qk, inner_dov, row_stats, bias],
         smem_out_bytes=smem_out_bytes(cfg.head_dim_chunks),
         free=device.shared_memory - (ds_pipeline_bytes(cfg) + tuning.SPARE_ROLE_BYTES if cfg.accumulates_dq else 0),
     )

@@ -17,9 +17,9 @@ from ..gluon.kv_loader import (
     load_block,
     load_transposed_v,
 )
-from ..gluon.pipeline import Pipeline, load_stage, tma_pipeline
+from ..gluon.pipeline import Pipeline, tma_pipeline
 from ..gluon.scheduler import find_serving_work, find_work, first_index, next_index, publish_work
-from ..gluon.tma import TmaTensor, load_rows
+from ..gluon.tma import TmaTensor, load_bias, load_rows
 from .forward_mainloop import ForwardPipelines
 from .mma import ROWS
 from .work_tile import ForwardTile, block_of, first_row, get_forward_tile, kv_head_of, queries_and_heads
@@ -54,17 +54,6 @@ def _load_q(pipe: Pipeline, q: TmaTensor | View, tile: ForwardTile, cfg: gl.cons
             gather(pipe, tile.q_count + wg, rows, queries < seqlen.q_length, cfg.dim)
         else:
             load_rows(pipe, tile.q_count + wg, q, seqlen, tile.work.head, first_row(tile.work, wg, cfg), False)
-
-
-@gluon.jit
-def _bias_coords(maps: gl.tuple, tile: ForwardTile, start: gl.tensor, cfg: gl.constexpr) -> gl.tuple:
-    """Return the TMA coordinates of each warpgroup's (64, N) box of the bias. Axes of size one broadcast."""
-    batch = gl.minimum(tile.seqlen.q_batch, maps[0].shape[0] - 1)
-    head = gl.minimum(tile.work.head, maps[0].shape[1] - 1)
-    coords: gl.tuple = ()
-    for wg in gl.static_range(len(maps)):
-        coords += ((batch, head, tile.seqlen.q_start + first_row(tile.work, wg, cfg), start),)
-    return coords
 
 
 @gluon.jit
@@ -108,8 +97,8 @@ def producer(
                 pages = find_pages(ahead, tile.seqlen, params, cfg)
             load_block(pipes.k, count, sources.k, block, params.seqlens, cfg.dim, cfg)
             if cfg.staged_bias:
-                maps = sources.bias.maps
-                load_stage(pipes.bias, count, maps, _bias_coords(maps, tile, block.start, cfg))
+                first = first_row(tile.work, 0, cfg)
+                load_bias(pipes.bias, count, sources.bias, tile.seqlen, tile.work.head, first, block.start, False)
             if cfg.serving:
                 _load_v(pipes, count, sources, block, params, cfg)
                 if step == 0:  # Q may have a single stage, which the previous tile holds to its end.

@@ -1,7 +1,6 @@
 """What the Hopper kernels can run."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 
@@ -18,7 +17,6 @@ from ...problem import (
     has_very_long_rows,
 )
 from ..backend import CHOSEN_KEYS, EVERY_FEATURE, AttentionBackend, Pass, kernel_stats_units
-from ..costs import portable_is_faster
 from ..triton.support import TRITON
 
 MAX_DIM = 256  # Wider heads have a forward kernel of their own: see latent.py.
@@ -79,16 +77,12 @@ def _priority(call: AttentionProblem, device: Device) -> int:
     operands, options, _ = call
     if call.has_no_scores or (operands.q.dtype == FP8 and decoding_rows(operands, options)):
         return -1
-    pays = _pays("forward", operands, options, device) or (call.trains and _pays("backward", operands, options, device))
-    return 2 if pays else -1
+    return 2 if call.trains or _forward_pays(operands, options, device) else -1
 
 
-def _pays(name: str, operands: Operands, options: Options, device: Device) -> bool:
-    if options.sm_margin > 0:  # Only persistent kernels can leave one.
-        return True
-    if name == "forward" and _needs_no_work_table(operands, options, device):
-        return False
-    return not portable_is_faster(name, operands, options, device)
+def _forward_pays(operands: Operands, options: Options, device: Device) -> bool:
+    """Only persistent kernels can leave a margin."""
+    return options.sm_margin > 0 or not _needs_no_work_table(operands, options, device)
 
 
 def _needs_no_work_table(operands: Operands, options: Options, device: Device) -> bool:
@@ -148,8 +142,8 @@ HOPPER = AttentionBackend(
     limits=_limits,
     priority=_priority,
     passes={
-        "forward": Pass(pays=partial(_pays, "forward")),
-        "backward": Pass(_takes_backward, pays=partial(_pays, "backward")),
+        "forward": Pass(pays=_forward_pays),
+        "backward": Pass(_takes_backward),
         "jvp": Pass(_takes_jvp),
     },
     fallback=TRITON,

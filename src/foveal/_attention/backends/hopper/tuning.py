@@ -3,13 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ...._runtime import Device, KernelTooLargeError, maximum, triton_version
+from ...._runtime import Device, KernelTooLargeError, gcd, maximum, triton_version
 from ...auxiliary.dq_postprocess import may_accumulate_dq
 from ...common.records import Config
 from ...common.tile_scheduler import inner_splits, make_schedule
-from ...heuristics import decoding_rows, has_narrow_window, loads_per_score, typical_keys_seen, wastes_large_tiles
+from ...heuristics import (
+    decoding_rows,
+    has_narrow_window,
+    is_serving,
+    loads_per_score,
+    longest_sequence,
+    typical_keys_seen,
+    wastes_large_tiles,
+)
 from ...mods.graph import parse
 from ...problem import FP8, UNBOUNDED, Operands, Options, has_mask
+from .costs import Tiling, fastest_tiling
 from .support import is_latent, is_wide
 
 BARRIER_BYTES = 1024  # for the mbarriers, the work pipeline and the arguments of the warp-specialised partitions
@@ -18,6 +27,8 @@ SPARE_ROLE_BYTES = 512  # for the barriers and the scalars of the backward kerne
 SHORT_ROWS = 256  # keys
 LONG_ROWS = 1024  # keys seen, from which a third warpgroup pays at dim 64, and so does accumulating dQ
 LONG_TILES = 2048  # keys, from which the launch that resets a tile counter is under 2% of a call
+MODELLED_ROWS = 2048  # keys, from which the largest tiles win
+MOST_PACKED_HEADS = 16
 SHORT_SCORE_MOD = 12  # operations for each score, beyond which a tile of 128 keys spills
 SHORT_MASK_MOD = 8
 
@@ -26,7 +37,7 @@ SHORT_MASK_MOD = 8
 class HopperConfig(Config):
     warpgroups: int = 2  # consumers, of 64 outer rows each
     other_warps: tuple[int, ...] = (1,)  # of the producer, and of any other roles
-    blocks_per_sm: int = 1  # or two, of one warpgroup each
+    blocks_per_sm: int = 1  # or two or three, of one warpgroup each
     stages: tuple[int, ...] = ()  # of each pipeline, in the order of ForwardLoads or BackwardLoads
     use_tma_store: bool = False  # see epilogue.py
     staged_bias: bool = False  # the bias is loaded by TMA, through a pipeline
@@ -49,6 +60,7 @@ class HopperConfig(Config):
     saves_registers: bool = False  # in accumulating dQ, nothing is done early if ptxas would spill for it
     exp_overlaps_dp: bool = False  # P's exponentials are taken while the tensor cores compute dP
     prefetched_stats: int = 0  # how many of lse_log2 and delta are loaded a step ahead
+    vector_dbias: bool = False  # dS is stored to a 16-bit gradient of the bias, whose rows are aligned
     shares_gpu: bool = False  # kernels of other streams may hold some SMs: see scheduler.py
 
 
@@ -63,16 +75,17 @@ def shared_memory_of(cfg: HopperConfig, device: Device) -> int:
     return (device.shared_memory + RESERVED_BYTES) // cfg.blocks_per_sm - RESERVED_BYTES
 
 
+def narrowest_chunk(operands: Operands, options: Options, backward: bool = False) -> int:
+    """Return the fewest channels that a head is padded to. Serving, fp8 and dQ's accumulator have layouts for 64."""
+    if max(operands.q.shape[3], operands.v.shape[3]) > 32 or operands.q.dtype == FP8 or options.batch_invariant:
+        return 64
+    return 64 if (_dq_accumulation_pays if backward else is_serving)(operands, options) else 32
+
+
 def forward_config(
     base: Config, operands: Operands, options: Options, device: Device, staged_bias: bool
 ) -> HopperConfig:
-    (warpgroups, tile_n), blocks_per_sm = _forward_shape(base, operands, options, staged_bias), 1
-    if make_schedule(operands, replace(base, tile_outer=64)).total <= device.multiprocessors:
-        warpgroups = 1
-    elif _fits_half_an_sm(base, operands, options) and wastes_large_tiles(operands, options):
-        warpgroups, tile_n, blocks_per_sm = 1, 64, 2
-    elif _has_short_rows(base, operands, options) and operands.q.dtype != FP8:
-        tile_n = 64
+    (warpgroups, tile_n, blocks_per_sm), pack_gqa = _forward_tiling(base, operands, options, device, staged_bias)
     if options.batch_invariant:
         warpgroups, tile_n = min(warpgroups, 2), _serving_shape(base, operands, options)[1]
     if base.two_level:  # A chunk of P V needs registers beside all of O.
@@ -80,20 +93,52 @@ def forward_config(
         base = replace(base, v_dim_chunks=(widest, widest)) if base.v_dim_chunks[0] > widest else base
     has_alibi, listed = operands.alibi_slopes is not None, has_mask(operands, options)
     # A window may hide a tile's first block from its last rows. In a narrow one, redoing a step would cost too much.
-    speculative = _may_speculate(base, options) and not (has_alibi and listed) and not has_narrow_window(options)
+    speculative = (
+        _may_speculate(base, operands, options) and not (has_alibi and listed) and not has_narrow_window(options)
+    )
     from_diagonal = speculative and has_alibi
     ends_masked = options.right == 0 if from_diagonal else options.right != UNBOUNDED and not listed
     return HopperConfig(
-        **vars(replace(base, tile_outer=64 * warpgroups, tile_inner=tile_n)),
+        **vars(replace(base, tile_outer=64 * warpgroups, tile_inner=tile_n, pack_gqa=pack_gqa)),
         warpgroups=warpgroups,
         blocks_per_sm=blocks_per_sm,
-        use_tma_store=not staged_bias,
+        use_tma_store=not staged_bias and not (blocks_per_sm > 1 and options.block_shape),  # A stage pays better.
         staged_bias=staged_bias,
         speculative=speculative,
         from_diagonal=from_diagonal,
         skips_masked=64 * warpgroups > tile_n and ends_masked,
         shares_gpu=options.shares_gpu,
     )
+
+
+def _forward_tiling(
+    cfg: Config, operands: Operands, options: Options, device: Device, staged_bias: bool
+) -> tuple[Tiling, int]:
+    """Return the tiling, and how many heads of a GQA group share a tile.
+
+    Sharing puts fewer tokens in a tile, which then has fewer empty rows and fewer masked scores.
+    """
+    tiling = _large_tiling(cfg, operands, options, staged_bias)
+    if make_schedule(operands, replace(cfg, tile_outer=64)).total <= device.multiprocessors:
+        return tiling._replace(warpgroups=1), 1
+    if _is_modelled(operands, options):
+        group = 1 if operands.mask is not None else gcd(operands.q.shape[2] // operands.k.shape[2], MOST_PACKED_HEADS)
+        dim = min(cfg.max_padded_dim, 128) if _holds_128_keys(cfg) else cfg.max_padded_dim
+        return fastest_tiling(dim, int(group), operands, options, device), int(group)
+    if _fits_half_an_sm(cfg, operands, options) and wastes_large_tiles(operands, options):
+        return Tiling(1, 64, 2), 1
+    return tiling._replace(keys=64) if _has_short_rows(cfg, operands, options) else tiling, 1
+
+
+def _is_modelled(operands: Operands, options: Options) -> bool:
+    """Return whether the rows are short, and nothing but a mask of the keys adds to a step's time and its registers."""
+    adds_to_scores = operands.bias is not None or operands.alibi_slopes is not None or loads_per_score(operands)
+    if adds_to_scores or options.softcap or options.score_mod or options.has_mask_function or options.dropout_p:
+        return False
+    if operands.q.dtype == FP8 or options.shares_gpu or options.batch_invariant:
+        return False
+    has_window = UNBOUNDED not in (options.left, options.right) and options.left + options.right < MODELLED_ROWS
+    return has_window or longest_sequence(operands, options) < MODELLED_ROWS
 
 
 def serving_config(base: Config, operands: Operands, options: Options) -> HopperConfig:
@@ -110,7 +155,7 @@ def serving_config(base: Config, operands: Operands, options: Options) -> Hopper
         **vars(replace(base, tile_outer=tile_m, tile_inner=tile_n, pack_gqa=group)),
         warpgroups=warpgroups,
         other_warps=(4, 4) if dequantises else (4,),
-        speculative=_may_speculate(base, options) and not wide and operands.alibi_slopes is None,
+        speculative=_may_speculate(base, operands, options) and not wide and operands.alibi_slopes is None,
         skips_masked=tile_m > 64 and not has_mask(operands, options),
         serving=True,
         gathers_kv=_gathers_kv(base, operands, tile_n),
@@ -129,12 +174,17 @@ def jvp_config(base: Config, options: Options) -> HopperConfig:
     return HopperConfig(**vars(replace(base, tile_outer=128, tile_inner=tile_n)), use_tma_store=True)
 
 
-def _may_speculate(cfg: Config, options: Options) -> bool:
+def _may_speculate(cfg: Config, operands: Operands, options: Options) -> bool:
     """Return whether a call may use the speculative softmax.
 
-    A speculative softmax sums a tile's first block apart, and the tile's other rows decide which that is.
+    It sums a tile's first block apart, and the tile's other rows decide which that is. A bias, or a function that
+    computes with the key's index, may rise along the row, so that every step would be redone.
     """
-    return cfg.fused_exp and not cfg.two_level and not options.batch_invariant and not options.max_scores
+    may_rise = operands.bias is not None or operands.alibi_slopes is not None
+    may_rise |= bool(options.score_mod) and parse(options.score_mod).computes_with("kv_idx")
+    return (
+        (cfg.fused_exp or not may_rise) and not cfg.two_level and not options.batch_invariant and not options.max_scores
+    )
 
 
 def _serving_shape(cfg: Config, operands: Operands, options: Options) -> tuple[int, int]:
@@ -154,24 +204,34 @@ def _gathers_kv(cfg: Config, operands: Operands, tile_n: int) -> bool:
     return operands.page_table is not None and (cfg.page_size % tile_n != 0 or operands.k_start is not None)
 
 
-def _forward_shape(cfg: Config, operands: Operands, options: Options, staged_bias: bool) -> tuple[int, int]:
-    """Return the consumer warpgroups and a block's keys. The softmax bounds small head dims, so they get three."""
+def _large_tiling(cfg: Config, operands: Operands, options: Options, staged_bias: bool) -> Tiling:
+    """Return the tiling for long rows. The softmax bounds small head dims, so they get three warpgroups."""
     if loads_per_score(operands, staged_bias) or _has_long_function(options):
-        return 2, 64
+        return Tiling(2, 64)
     if staged_bias:
         fits = cfg.max_padded_dim <= 128 and operands.bias.dtype.itemsize == 2 and not options.dropout_p
-        return 2, 128 if fits else 64
+        return Tiling(2, 128 if fits else 64)
     if options.has_mask_function:  # A third warpgroup would spill, and its tile would straddle two blocks of a mask.
         fits_blocks = options.block_shape is None or options.block_shape[1] % 128 == 0
-        return 2, 128 if fits_blocks and cfg.max_padded_dim <= 128 else 64
+        return Tiling(2, 128 if fits_blocks and cfg.max_padded_dim <= 128 else 64)
     seen = 0 if options.dropout_p else typical_keys_seen(operands, options)
     if cfg.max_padded_dim <= 64 and seen >= LONG_ROWS:
-        return 3, 128
+        return Tiling(3, 128)
     if operands.q.dtype == FP8:
-        return 3 if cfg.max_padded_dim <= 128 and seen >= LONG_ROWS // 2 else 2, 64 if options.dropout_p else 128
-    if cfg.max_padded_dim <= 96 and seen >= 2 * LONG_ROWS:
-        return 3, 64
-    return 2, 128 if sum(cfg.head_dim_chunks) <= 192 and sum(cfg.v_dim_chunks) <= 128 else 64
+        has_three = cfg.max_padded_dim <= 128 and seen >= LONG_ROWS // 2
+        return Tiling(3 if has_three else 2, 64 if options.dropout_p else 128)
+    if cfg.max_padded_dim <= (128 if _has_light_score_mod(options) else 96) and seen >= 2 * LONG_ROWS:
+        return Tiling(3, 64)
+    return Tiling(2, 128 if _holds_128_keys(cfg) else 64)
+
+
+def _has_light_score_mod(options: Options) -> bool:
+    """Return whether a score function lengthens the softmax, and leaves three warpgroups enough registers."""
+    return bool(options.score_mod) and not parse(options.score_mod).computes_with("kv_idx")
+
+
+def _holds_128_keys(cfg: Config) -> bool:
+    return sum(cfg.head_dim_chunks) <= 192 and sum(cfg.v_dim_chunks) <= 128
 
 
 def _fits_half_an_sm(cfg: Config, operands: Operands, options: Options) -> bool:
@@ -182,16 +242,20 @@ def _fits_half_an_sm(cfg: Config, operands: Operands, options: Options) -> bool:
 
 def _has_short_rows(cfg: Config, operands: Operands, options: Options) -> bool:
     """Return whether a block of 128 keys would waste more, past the end or on the diagonal, than it saves."""
+    if operands.q.dtype == FP8:
+        return False
     if options.right == UNBOUNDED:
         return cfg.max_padded_dim <= 64 and operands.key_positions <= SHORT_ROWS
     return cfg.max_padded_dim <= 96 and operands.key_positions < LONG_ROWS
 
 
-def backward_passes(base: Config, operands: Operands, options: Options, device: Device) -> list[HopperConfig]:
+def backward_passes(
+    base: Config, operands: Operands, options: Options, device: Device, staged_bias: bool
+) -> list[HopperConfig]:
     """Return a config for each launch of the backward kernel."""
     has_spare_registers = not (loads_per_score(operands) or options.softcap or options.score_mod or options.dropout_p)
     wide_tile = 128 if has_spare_registers else 64
-    cfg = HopperConfig(**vars(base), shares_gpu=options.shares_gpu)
+    cfg = HopperConfig(**vars(base), staged_bias=staged_bias, shares_gpu=options.shares_gpu)
     cfg = replace(cfg, tile_outer=128, computes_dq_or_dk=True, use_tma_store=base.max_padded_dim <= 128)
     dq_pass = replace(cfg, tile_inner=wide_tile if cfg.max_padded_dim <= 128 else 64)
     dkv_pass = replace(cfg, tile_inner=wide_tile if cfg.max_padded_dim <= 64 else 64, kv_outer=True, computes_dv=True)
@@ -203,7 +267,7 @@ def backward_passes(base: Config, operands: Operands, options: Options, device: 
         dkv_pass = replace(dkv_pass, computes_dv=False)
     # Wider tiles leave dS no room, and the roles that finish dQ count whole tiles.
     may_accumulate = cfg.max_padded_dim <= 192 and inner_splits(operands, options, device, dkv_pass) == 1
-    if may_accumulate and _dq_accumulation_pays(cfg, operands, options):
+    if may_accumulate and _dq_accumulation_pays(operands, options):
         dkv_pass = _with_dq_accumulation(dkv_pass, options, has_spare_registers)
     # dK and dV share the epilogue's buffer.
     dkv_pass = replace(dkv_pass, use_tma_store=cfg.use_tma_store and dkv_pass.head_dim_chunks == dkv_pass.v_dim_chunks)
@@ -216,8 +280,8 @@ def is_bound_by_launches(operands: Operands, cfg: Config, device: Device) -> boo
     return bool(is_short and make_schedule(operands, cfg).total <= device.multiprocessors)
 
 
-def _dq_accumulation_pays(cfg: Config, operands: Operands, options: Options) -> bool:
-    least = LONG_ROWS if cfg.max_padded_dim <= 128 else 2 * LONG_ROWS
+def _dq_accumulation_pays(operands: Operands, options: Options) -> bool:
+    least = LONG_ROWS if max(operands.q.shape[3], operands.v.shape[3]) <= 128 else 2 * LONG_ROWS
     if options.dropout_p:  # A second launch would repeat the dropout draws.
         least //= 2
     return (

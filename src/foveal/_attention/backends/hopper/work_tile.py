@@ -90,7 +90,7 @@ def block_of(tile: ForwardTile, step: gl.tensor, block_lists: BlockLists, cfg: g
 
 @gluon.jit
 def kv_head_of(work: WorkTile, params: Params, cfg: gl.constexpr) -> gl.tensor:
-    return work.head if cfg.serving else work.head // params.group
+    return work.head if cfg.serving else work.head * cfg.pack_gqa // params.group
 
 
 @gluon.jit

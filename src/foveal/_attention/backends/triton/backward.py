@@ -20,6 +20,7 @@ from ...common.scores import (
     score_mod_backward,
     softcap_backward,
     softmax_backward,
+    store_bias_grad,
 )
 from ...common.seqlen import SeqlenInfo, get_extent, get_seqlen_info
 from ...common.tile_scheduler import get_work_tile, unsplit_head
@@ -114,6 +115,7 @@ def attention_backward(
                     biased, seqlen.seq_idx, head, query, pos.key, params.score_mod, ds, visible, captured_sums
                 )
             ds = zero_past_end(score_mod_backward(ds, p, slope, params, cfg), pos.query, seqlen, params)
+            store_bias_grad(ds, pos, seqlen, params)
             if dv is not None:
                 acc_dv = tiles.matmul_acc(acc_dv, p_dropped.to(inner_dov[0].dtype), inner_dov, cfg)
             if dq_or_dk is not None:

@@ -4,7 +4,6 @@ The rows of its tile are query heads that share a KV head. Their number, `tile_o
 scheduler and the combine see ordinary tiles of packed heads. In registers the tile is padded to `padded_rows`.
 """
 
-import math
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -13,9 +12,10 @@ import torch
 import triton
 import triton.language as tl
 
-from ...._runtime import Buffer, Device, Divisible, Plan, cdiv, next_power_of_2
+from ...._runtime import Device, Plan, next_power_of_2
 from ...auxiliary.block_lists import plan_block_table
 from ...auxiliary.bwd_preprocess import load_row_stats, plan_bwd_preprocess, row_stats_offset
+from ...auxiliary.copy import plan_copy
 from ...auxiliary.draft_tree import plan_depths
 from ...auxiliary.fill_padding import plan_fill_padding
 from ...common import tiles
@@ -211,14 +211,6 @@ def chosen_backward(
 
 
 SHORTEST_CHUNK = 64  # channels
-ELEMENTS = tl.constexpr(4096)  # that a thread block clears or rounds
-
-
-@triton.jit
-def convert_or_clear(target: tl.tensor, source: tl.tensor, count: int) -> None:
-    """Fill `count` elements from those of `source` or, if that is None, with zeros."""
-    index = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
-    tl.store(target + index, 0.0 if source is None else tl.load(source + index, index < count), index < count)
 
 
 def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, tf32: bool) -> Result:
@@ -261,7 +253,7 @@ def backward(plan: Plan, operands: Operands, options: Options, inputs: BackwardI
         base = with_two_levels(base, operands)
     dq = plan.empty(operands.q.shape, operands.q.dtype)
     plan_fill_padding(plan, params, dq)
-    sums = [_converted(plan, None, tensor.shape, torch.float32) for tensor in operands[1:3]]
+    sums = [plan_copy(plan, None, tensor.shape, torch.float32) for tensor in operands[1:3]]
     # Without Hopper's vector atomics, neighbouring threads should add to neighbouring elements.
     targets = sums if plan.device.capability >= 90 else [total.unaligned() for total in sums]
     tensors = (*operands[:3], inputs.dout)
@@ -275,7 +267,8 @@ def backward(plan: Plan, operands: Operands, options: Options, inputs: BackwardI
 
     best = _tiling(tuning.CHOSEN_BACKWARD, operands, plan.device, base)
     launch_fitting(plan, launch, best, partial(tuning.smaller, min_inner=16))
-    dk, dv = (_converted(plan, total, total.shape, operands.k.dtype) for total in sums)
+    dtype = operands.k.dtype
+    dk, dv = (total if dtype == total.dtype else plan_copy(plan, total, total.shape, dtype) for total in sums)
     return Gradients(dq, dk, dv, None, dsink)
 
 
@@ -317,12 +310,3 @@ def _divide(operands: Operands, options: Options, base: Config, tiling: Tiling) 
         needs_mask=has_mask(operands, options) or options.left != UNBOUNDED or options.chunk > 0,
     )
     return cfg, make_schedule(operands, cfg, group)
-
-
-def _converted(plan: Plan, source: Buffer | None, shape: tuple[int, ...], dtype: torch.dtype) -> Buffer:
-    """Return a contiguous tensor in this dtype or, for None, zeros."""
-    if source is not None and source.dtype == dtype:
-        return source
-    target, count = plan.empty(shape, dtype), math.prod(shape)
-    plan.launch(convert_or_clear, (cdiv(count, ELEMENTS.value),), target, source, Divisible(count))
-    return target

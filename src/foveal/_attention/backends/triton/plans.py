@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ...._runtime import Buffer, Device, Plan, cdiv, maximum, minimum, next_power_of_2
 from ...._runtime.pdl import supports_pdl
-from ...auxiliary.bias_grad import plan_bias_grad
+from ...auxiliary.bias_grad import plan_bias_grad, with_dbias
 from ...auxiliary.block_lists import plan_block_lists, plan_block_table
 from ...auxiliary.bwd_preprocess import plan_bwd_preprocess
 from ...auxiliary.draft_tree import plan_depths
@@ -80,7 +80,8 @@ def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, 
     if serves or options.batch_invariant:
         base = replace(base, fused_exp=False)
     if options.batch_invariant:  # A short row must get the same bits beside a very long one.
-        base = with_two_levels(base, operands) if operands.q.dtype == FP8 else with_fixed_splits(base)
+        dtype = operands.q.dtype
+        base = with_two_levels(base, operands) if dtype == FP8 else with_fixed_splits(base, dtype)
 
     def launch(tiling: Tiling) -> None:
         cfg, schedule, block_lists = plan_tiles(plan, operands, options, params, base, tiling, base.pack_gqa)
@@ -126,15 +127,16 @@ def backward(
     key_tiling = tuning.from_table(tuning.BACKWARD_DKV, operands, base)
     splits = [inner_splits(operands, options, device, replace(base, kv_outer=keys)) for keys in (False, True)]
     dq, dk, dv, heads_per_block = plan_gradients(plan, operands, params, base, key_tiling, *splits)
-    run_pass = partial(_backward_pass, plan, operands, options, inputs.dout, row_stats, params, base, heads_per_block)
-    run_pass(tuning.from_table(tuning.BACKWARD_DQ, operands, base), kv_outer=False, dq_or_dk=dq, splits=splits[0])
-    run_pass = partial(run_pass, kv_outer=True, splits=splits[1])
+    run_pass = partial(_backward_pass, plan, operands, options, inputs.dout, row_stats)
+    writer = with_dbias(plan, operands, options, params) if bias_grad else params
+    run_pass(writer, base, 1, tuning.from_table(tuning.BACKWARD_DQ, operands, base), False, dq, splits=splits[0])
+    run_pass = partial(run_pass, params, base, heads_per_block, kv_outer=True, splits=splits[1])
     if dk_and_dv_fit(operands, base):
         run_pass(key_tiling, dq_or_dk=dk, dv=dv)
     else:
         run_pass(key_tiling, dq_or_dk=dk)
         run_pass(tuning.from_table(tuning.FORWARD, operands, base), dv=dv)
-    dbias = plan_bias_grad(plan, operands, inputs, row_stats, params, base) if bias_grad else None
+    dbias = plan_bias_grad(plan, operands, inputs, row_stats, writer, base) if bias_grad else None
     return Gradients(dq, dk, dv, dbias, dsink)
 
 

@@ -67,14 +67,15 @@ class Shapes(NamedTuple):
 WGMMA = Shapes(128, Shape(64, 0, 8, 3), Shape(32, 256, 4, 3), Shape(64, 0, 8, 3), Shape(64, 256, 8, 4))
 MMA_SYNC = Shapes(128, Shape(32, 0, 4, 4), Shape(32, 256, 4, 3), Shape(32, 0, 8, 4), Shape(32, 128, 4, 4))
 LESS_MEMORY = MMA_SYNC._replace(output=Shape(16, 256, 4, 4))  # Two thread blocks still share an SM.
-FP32 = Shapes(64, Shape(32, 0, 4, 2), Shape(32, 64, 4, 2), Shape(16, 0, 4, 2), Shape(32, 64, 4, 2))
+FP32 = Shapes(64, Shape(64, 0, 4, 2), Shape(32, 128, 4, 3), Shape(32, 0, 4, 2), Shape(32, 128, 4, 2))
+SMALL_FP32 = Shapes(64, Shape(32, 0, 4, 2), Shape(32, 64, 4, 2), Shape(16, 0, 4, 2), Shape(32, 64, 4, 2))
 OUTPUT_ROWS = 64
 MOST_STAGES = Tiling(0, 0, 0, 4)  # For some calls Triton keeps two loops' stages at once, and fewer fit.
 
 
 def _shapes(operands: Operands, device: Device) -> Shapes:
     if operands.q.dtype.itemsize == 4:
-        return FP32
+        return FP32 if device.capability == 90 else SMALL_FP32
     if device.capability == 90 or device.interpreted:
         return WGMMA
     return MMA_SYNC if device.shared_memory > 128 << 10 else LESS_MEMORY

@@ -1,0 +1,68 @@
+"""A model of the forward kernel's time on an H100, which chooses the tiles for short rows.
+
+A call runs in waves of tiles. Each tile takes a fixed time, and a time for each block of keys that it visits. Large
+tiles visit a key faster, but they leave more rows empty and mask more scores. Small thread blocks that share an SM hide
+each other's fixed time.
+
+The times are a least-squares fit to calls of 64 to 2,048 tokens: full, causal, windowed, packed and cross-attention.
+"""
+
+from typing import NamedTuple
+
+from ...._runtime import Device, cdiv, minimum
+from ...heuristics import longest_rows
+from ...problem import UNBOUNDED, Operands, Options
+
+
+class Tiling(NamedTuple):
+    warpgroups: int  # consumers, of 64 rows each
+    keys: int  # of a block
+    blocks_per_sm: int = 1
+
+
+class Cost(NamedTuple):
+    """What one wave takes, in nanoseconds."""
+
+    fixed: int
+    step: int
+
+
+# By the largest padded head dim that an entry serves.
+COSTS = {
+    64: {Tiling(1, 64, 3): Cost(1300, 760), Tiling(3, 128): Cost(3300, 1330)},
+    96: {Tiling(2, 64): Cost(1900, 620), Tiling(3, 64): Cost(3000, 880), Tiling(2, 128): Cost(2600, 1150)},
+    128: {Tiling(1, 64, 2): Cost(1400, 850), Tiling(2, 64): Cost(1750, 760), Tiling(2, 128): Cost(2900, 1370)},
+    256: {Tiling(1, 64): Cost(1000, 650), Tiling(2, 64): Cost(3000, 1050)},
+}
+
+
+def fastest_tiling(padded_dim: int, pack_gqa: int, operands: Operands, options: Options, device: Device) -> Tiling:
+    costs = next(entry for widest, entry in COSTS.items() if padded_dim <= widest)
+
+    def time(tiling: Tiling) -> int:
+        tokens, (fixed, step) = 64 * tiling.warpgroups // pack_gqa, costs[tiling]
+        tiles = _tiles_of_a_head(tokens, operands) * (operands.q.shape[2] // pack_gqa)
+        waves = cdiv(tiles, tiling.blocks_per_sm * device.multiprocessors)
+        return waves * (fixed + step * _keys_visited(tokens, tiling.keys, operands, options) // tiling.keys)
+
+    return min(costs, key=time)
+
+
+def _tiles_of_a_head(tokens: int, operands: Operands) -> int:
+    """The last tile of a packed sequence is half full on average."""
+    if operands.cu_seqlens_q is None:
+        return operands.sequences * cdiv(operands.q.shape[1], tokens)
+    return operands.q.shape[1] // tokens + operands.sequences // 2
+
+
+def _keys_visited(tokens: int, block: int, operands: Operands, options: Options) -> int:
+    """Estimate the keys in the blocks that an average tile visits."""
+    queries, keys = (longest_rows(operands, options, kv_outer) for kv_outer in (False, True))
+    if operands.cu_seqlens_k is not None:
+        keys = (keys + operands.key_positions // operands.sequences) // 2
+    visited = cdiv(keys, block) * block
+    if options.right == UNBOUNDED:
+        return visited
+    diagonal = cdiv(tokens + options.right, block) * block
+    visited = minimum(visited, visited + (diagonal - minimum(queries, visited)) // 2)
+    return visited if options.left == UNBOUNDED else minimum(visited, cdiv(options.left, block) * block + diagonal)
