@@ -57,7 +57,7 @@ def divided(new, keys):
     seqlens = records.SeqlenParams(
         len(new), sum(new), 1 << 20, len(new), 0, offsets, None, None, lengths, None, None, None, 0, None
     )
-    params = records.Params(HEADS * GROUP, GROUP, seqlens, records.LocalMask(*[None] * 4), None, None, None, 0)
+    params = records.Params(HEADS * GROUP, GROUP, seqlens, records.LocalMask(*[None] * 4), None, None, None, None, 0)
     words = torch.full((work_table.HEADER.value + work_table.COLUMNS * len(new),), 1 << 30, dtype=torch.int32)
     table, found = records.WorkTable(words, HEADS, GROUP), {"tiles": [], "groups": []}
     _build_work_table[(1,)](table, work_table.SplitPolicy(WORKERS, 1.5, 2, SLOTS, HEADS), params, CFG)
