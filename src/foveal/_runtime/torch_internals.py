@@ -243,6 +243,10 @@ def aten_operator(name: str, cost: str) -> Any:
 
 # Without this, a library's kernels go when it is collected.
 destroy_library = private("torch.library:Library._destroy", "an override may outlast its removal", lambda _: None)
+# The dispatcher that traces a program remembers each operator's kernel for a key, and does not notice a new one.
+forget_kernel = private(
+    "torch._ops:OpOverload._uncache_dispatch", "torch.compile may not see an override start or end", lambda *_: None
+)
 
 
 def process_group_named(name: str) -> Any:

@@ -23,6 +23,7 @@ from ..._runtime.torch_internals import (
     aten_operator,
     checkpointed_functions,
     destroy_library,
+    forget_kernel,
     nested_functions,
 )
 from ..._version import __version__
@@ -190,10 +191,13 @@ class KernelOverrides:
 
     def __init__(self) -> None:
         self._library = torch.library.Library("aten", "IMPL")
+        self._registered: list[tuple[Any, torch.DispatchKey]] = []
 
-    def add(self, name: str, key: str, kernel: Callable[..., Any]) -> None:
-        """Register a kernel for a dispatch key that has none of its own."""
-        self._library.impl(name, kernel, key)
+    def add(self, name: str, key: str, kernel: Callable[..., Any], with_keyset: bool = False) -> None:
+        """Register a kernel for a dispatch key."""
+        self._library.impl(name, kernel, key, with_keyset=with_keyset)
+        self._registered.append((getattr(torch.ops.aten, name).default, getattr(torch.DispatchKey, key)))
+        forget_kernel(*self._registered[-1])
 
     def replace(self, name: str, key: str, kernel: Callable[..., Any]) -> None:
         """Put `kernel` in front of PyTorch's, which still gets every call for which it returns None."""
@@ -211,10 +215,12 @@ class KernelOverrides:
 
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            self._library.impl(name, with_fallback, key, with_keyset=True)
+            self.add(name, key, with_fallback, with_keyset=True)
 
     def remove(self) -> None:
         destroy_library(self._library)
+        for operator, key in self._registered:
+            forget_kernel(operator, key)
 
 
 def _multi_head_attention(
