@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ..attention.cases import VARIANTS, Size, build
-from ..attention.targets import FP8, FULL, GLUON, HOPPER, on, with_gradients
+from ..attention.targets import FP8, FULL, GLUON, HOPPER, on, same_bits, with_gradients
 from ..attention.test_serving import CACHES, MIXES, step
 
 REPEATS = 10_000 if FULL else 100
@@ -138,3 +138,15 @@ def test_repeats_on_two_streams(target, variant):
             # Sums that arrive in another order may round the other way.
             rounding = torch.finfo(gradient.dtype).eps * gradient.abs().max()
             assert change <= (0 if variant.has("deterministic") else rounding)
+
+
+@on(HOPPER)
+@pytest.mark.parametrize("dim", [32, 80, 128])
+def test_no_stage_of_a_bias_is_overwritten_while_it_is_read(target, dim):
+    """A bias that many sequences share comes from the L2 cache, sooner than a load that waits behind an MMA."""
+    q, k, v = target.qkv(341, 246, 246, 2, dim, dtype=torch.float16)
+    bias = torch.randn(2, 246, 246, dtype=q.dtype, device=q.device)
+    run = partial(with_gradients, target.attention, q, k, v, bias=bias)
+    first = run()
+    assert all(all(map(same_bits, first, run())) for _ in range(REPEATS // 5))
+    target.check(q[:64], k[:64], v[:64], bias=bias)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from ...._runtime.gluon import tma_load, warpgroup_barrier
 from .sync import no_hoist
@@ -174,3 +174,14 @@ def consumer_skip(pipe: Pipeline, count: gl.tensor) -> None:
     consumer_wait(pipe, count)
     warpgroup_barrier()
     consumer_release(pipe, count)
+
+
+@gluon.jit
+def consumer_release_after_loads(pipe: Pipeline, count: gl.tensor) -> None:
+    """Release a stage that TMA fills, and whose values the threads have loaded but may not have used yet.
+
+    A barrier does not wait for those loads. Behind an MMA they can take so long that TMA overwrites the stage first.
+    """
+    fence_async_shared()
+    warpgroup_barrier()
+    consumer_release(pipe, count, SYNCED=True)

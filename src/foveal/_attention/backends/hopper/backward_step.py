@@ -23,7 +23,14 @@ from ...common.scores import (
 from ...common.seqlen import SeqlenInfo
 from ...common.tile_scheduler import WorkTile
 from ..gluon import sync
-from ..gluon.pipeline import Pipeline, consumer_release, consumer_wait, producer_commit, stage_buffers
+from ..gluon.pipeline import (
+    Pipeline,
+    consumer_release,
+    consumer_release_after_loads,
+    consumer_wait,
+    producer_commit,
+    stage_buffers,
+)
 from . import mma
 from .dq_accum import accumulate_dq_half, dq_half_addresses, issue_dq_half, store_ds
 from .epilogue import vectorised
@@ -126,8 +133,7 @@ def _staged_bias(pipes: BackwardLoads, count: gl.tensor, WG: gl.constexpr, cfg: 
     stage = consumer_wait(pipes.bias, count)[WG]
     layout: gl.constexpr = mma.acc_layout(cfg.tile_inner, pipes.inner_qk.buffers[0].dtype)
     bias = (stage.permute((1, 0)) if cfg.kv_outer else stage).load(layout)
-    warpgroup_barrier()
-    consumer_release(pipes.bias, count, SYNCED=True)
+    consumer_release_after_loads(pipes.bias, count)
     return bias
 
 

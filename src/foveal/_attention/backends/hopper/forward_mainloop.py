@@ -9,7 +9,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
-from ...._runtime.gluon import warpgroup_barrier
 from ...common.mask import Positions, apply_mask, load_mask_end
 from ...common.pages import load_page, page_exists
 from ...common.records import BlockLists, Params
@@ -18,7 +17,14 @@ from ...common.softmax import SoftmaxState, init_softmax, online_softmax
 from ...serving.fixed_splits import add_split_stats, end_of_split
 from ...serving.split_kv import partial_scale
 from ..gluon import sync
-from ..gluon.pipeline import Pipeline, consumer_release, consumer_skip, consumer_wait, stage_buffers
+from ..gluon.pipeline import (
+    Pipeline,
+    consumer_release,
+    consumer_release_after_loads,
+    consumer_skip,
+    consumer_wait,
+    stage_buffers,
+)
 from ..gluon.speculative_softmax import add_row_sums, raise_row_max, speculative_exp, thread_row_sums
 from . import mma
 from .long_sums import begins_segment, init_decay, plus_flushed, rescale_o, store_scratch
@@ -66,15 +72,6 @@ def _qk_and_pv(state: LoopState, tile: ForwardTile, pipes: ForwardPipelines) -> 
 
 
 @gluon.jit
-def _staged_bias(pipes: ForwardPipelines, count: gl.tensor, acc_s: gl.tensor, WG: gl.constexpr) -> gl.tensor:
-    """Load this warpgroup's (64, N) bias in the layout of `acc_s`, and release its stage."""
-    bias = consumer_wait(pipes.bias, count)[WG].load(acc_s.type.layout)
-    warpgroup_barrier()
-    consumer_release(pipes.bias, count)
-    return bias
-
-
-@gluon.jit
 def _mask_missing_pages(
     scores: gl.tensor, start: gl.tensor, tile: ForwardTile, params: Params, cfg: gl.constexpr
 ) -> gl.tensor:
@@ -108,7 +105,7 @@ def masked_scores(
     queries, heads = queries_and_heads(tile.work, mma.layout_of(acc_s.type), WG, cfg)
     keys = mma.column_indices(start, acc_s, cfg.has_mask_mod)[None, :]
     pos = Positions(queries[:, None], keys, heads if cfg.pack_gqa == 1 else heads[:, None])
-    bias = _staged_bias(pipes, count, acc_s, WG) if cfg.staged_bias else None
+    bias = consumer_wait(pipes.bias, count)[WG].load(acc_s.type.layout) if cfg.staged_bias else None
     distance = (
         mma.distances(first_row(tile.work, WG, cfg) + tile.seqlen.diagonal, start, acc_s) if cfg.pack_gqa == 1 else None
     )
@@ -119,6 +116,8 @@ def masked_scores(
         if params.seqlens.page_table is not None:
             if tile.lacks_pages:
                 scores = _mask_missing_pages(scores, start, tile, params, cfg)
+    if cfg.staged_bias:  # By now its fence has no load to wait for.
+        consumer_release_after_loads(pipes.bias, count)
     return scores, pos
 
 
