@@ -76,7 +76,8 @@ def forward_tiles(shape, **options):
 
 def test_short_rows_get_small_tiles_and_long_ones_large():
     assert forward_tiles(Shape(1, 8192, 64, 64, kv_heads=8), **WINDOW) == (64, 64, 8, 3)
-    assert forward_tiles(Shape(1, 8192, 48, 128, kv_heads=8), window=(40, 0)) == (64, 64, 2, 2)
+    assert forward_tiles(Shape(5, 4096, 16, 128), window=(127, 0)) == (64, 64, 1, 2)
+    assert forward_tiles(Shape(1, 8192, 48, 128, kv_heads=8), window=(40, 0)) == (128, 64, 2, 1)
     assert forward_tiles(Shape(1, 8192, 64, 64, kv_heads=8)) == (192, 128, 1, 1)
     assert forward_tiles(Shape(16, 1900, 16, 128)) == (128, 128, 1, 1)
 

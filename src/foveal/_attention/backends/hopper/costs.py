@@ -29,11 +29,14 @@ class Cost(NamedTuple):
 
 # By the largest padded head dim that an entry serves.
 COSTS = {
-    64: {Tiling(1, 64, 3): Cost(1300, 760), Tiling(3, 128): Cost(3300, 1330)},
-    96: {Tiling(2, 64): Cost(1900, 620), Tiling(3, 64): Cost(3000, 880), Tiling(2, 128): Cost(2600, 1150)},
-    128: {Tiling(1, 64, 2): Cost(1400, 850), Tiling(2, 64): Cost(1750, 760), Tiling(2, 128): Cost(2900, 1370)},
-    256: {Tiling(1, 64): Cost(1000, 650), Tiling(2, 64): Cost(3000, 1050)},
-}
+    32: {Tiling(1, 64, 3): Cost(1590, 625), Tiling(3, 128): Cost(3020, 1150)},
+    64: {Tiling(1, 64, 3): Cost(2300, 680), Tiling(3, 128): Cost(2970, 1270)},
+    96: {Tiling(1, 64, 2): Cost(2520, 620), Tiling(2, 64): Cost(1990, 665), Tiling(3, 64): Cost(3010, 805),
+         Tiling(2, 128): Cost(2560, 1145)},
+    128: {Tiling(1, 64, 2): Cost(3230, 680), Tiling(2, 64): Cost(2950, 620), Tiling(2, 128): Cost(3160, 1195)},
+    192: {Tiling(1, 64): Cost(2180, 510), Tiling(2, 64): Cost(3680, 880)},
+    256: {Tiling(1, 64): Cost(3330, 715), Tiling(2, 64): Cost(6610, 1060)},
+}  # fmt: skip
 
 
 def fastest_tiling(padded_dim: int, pack_gqa: int, operands: Operands, options: Options, device: Device) -> Tiling:
