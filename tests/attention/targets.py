@@ -89,6 +89,8 @@ KERNELS = (TRITON, GLUON)
 SERVING = (TRITON, HOPPER)  # those that take pages and fp8
 EVERY = (CPU, INTERPRETER, TORCH, *KERNELS)
 
+alone = pytest.mark.xdist_group("gigabytes")  # Such tests would together exhaust the GPU's memory.
+
 
 def on(*targets):
     """Run a test with each of these as its argument `target`."""

@@ -1,4 +1,4 @@
-"""A backward launch with too few tiles to fill the GPU splits their inner rows among thread blocks."""
+"""A backward launch with too few tiles to fill the GPU splits their inner rows, or their group of heads."""
 
 import pytest
 import torch
@@ -67,3 +67,31 @@ def test_every_launch_has_a_tile_for_each_sm(backend, card, deterministic, batch
     plan = dict(plans_of(backend, CARDS[card], q, k, k, deterministic=deterministic))["backward"]
     totals = [one.arguments["schedule"].total for one in plan.launches if one.kernel.__name__.endswith("backward")]
     assert min(totals) >= CARDS[card].multiprocessors
+
+
+@on(INTERPRETER, AMPERE_INTERPRETER, *KERNELS)
+@pytest.mark.parametrize("kind", ["causal", "masked by head", "packed"])
+def test_a_thread_block_sums_over_part_of_a_group(target, kind, monkeypatch):
+    name, asked = f"foveal._attention.backends.{target.backend}.plans.dkv_heads_per_block", []
+    monkeypatch.setattr(name, lambda *args: asked.append(args) or 2)
+    length, dim = (20, 16) if target.interpreted else (2200, 128)
+    q, k, v = target.qkv(1, length, length, 8, dim, kv_heads=2)
+    options = {"causal": True}
+    if kind == "masked by head":
+        options = {"mask": torch.rand(8, length, length, device=target.device) < 0.9}
+        options["mask"][1::3, :, : length // 2] = False
+    elif kind == "packed":
+        q, k, v, options["sequences"] = q[0], k[0], v[0], foveal.Packed(target.integers(0, 7, length))
+    target.check(q, k + 0.5, v + 1, **options)
+    assert asked
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "heads", "kv_heads", "expected"),
+    [(5, 1024, 32, 8, 4), (1, 6848, 20, 5, 1), (1, 8192, 32, 8, 2), (2, 8192, 32, 8, 4), (1, 131072, 8, 1, 8)],
+)
+def test_long_rows_get_more_waves_of_key_tiles(batch, length, heads, kv_heads, expected):
+    q, k = meta(batch, length, heads, 128), meta(batch, length, kv_heads, 128)
+    plan = dict(plans_of("hopper", CARDS[90], q, k, k, causal=True))["backward"]
+    *_, last = (one for one in plan.launches if one.kernel.__name__ == "hopper_backward")
+    assert last.arguments["schedule"].heads_per_block == expected

@@ -7,6 +7,7 @@ import torch
 
 import foveal
 from foveal._attention import problem
+from foveal._attention.common import tile_scheduler
 from foveal._attention.serving import fixed_splits
 from foveal.testing import reference_attention
 
@@ -17,6 +18,7 @@ from .targets import (
     INTERPRETER,
     KERNELS,
     SERVING,
+    alone,
     on,
     poisoned_allocations,
     with_gradients,
@@ -131,8 +133,10 @@ def test_a_row_keeps_its_bits_beside_very_long_ones(target, masked):
 @on(*KERNELS)
 @HALVES
 @pytest.mark.parametrize(("dim", "deterministic"), [(128, False), (64, True), (256, False)])
-def test_dk_and_dv_over_two_million_queries(target, dim, deterministic, dtype):
+@alone
+def test_dk_and_dv_over_two_million_queries(target, dim, deterministic, dtype, monkeypatch):
     """A thread block sums over all 16 heads of a group. The queries and dO repeat, so one period is the reference."""
+    monkeypatch.setattr(tile_scheduler, "MOST_WAVES", 1)
     period, repeats, keys = 128, 1024, 34_816
     q, k, v = target.qkv(1, period, keys, 16, dim, kv_heads=1, dtype=dtype)
     q, dout = q / 2 + 0.5, torch.randn_like(q) / 2 + 1
@@ -148,6 +152,7 @@ def test_dk_and_dv_over_two_million_queries(target, dim, deterministic, dtype):
 
 @on(*KERNELS)
 @HALVES
+@alone
 def test_dq_over_a_million_keys(target, dtype):
     """V follows K, so that the terms of dQ have one sign."""
     q, k, _ = target.qkv(1, 128, MILLION, 1, 64, dtype=dtype)
@@ -159,6 +164,7 @@ def test_dq_over_a_million_keys(target, dtype):
 
 @on(INTERPRETER, GLUON)
 @pytest.mark.parametrize("deterministic", [False, True])
+@alone
 def test_short_segments_change_results_only_by_rounding(target, deterministic, monkeypatch):
     monkeypatch.setattr(problem, "ACCURATE_TERMS_PER_EPS", int(128 / torch.finfo(target.half).eps))
     tokens, cuts = (200, (0, 30, 200)) if target.interpreted else (5000, (0, 128, 385, 2000, 5000))

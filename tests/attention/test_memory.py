@@ -6,10 +6,8 @@ import torch
 import foveal
 from foveal.testing import assert_accurate
 
-from .targets import CPU, EVERY, INTERPRETER, KERNELS, TORCH, TRITON, on, same_bits, with_gradients
+from .targets import CPU, EVERY, INTERPRETER, KERNELS, TORCH, TRITON, alone, on, same_bits, with_gradients
 from .views import VIEWS, off_by_one, within_nan
-
-alone = pytest.mark.xdist_group("gigabytes")
 
 
 @on(CPU, TORCH, *KERNELS)

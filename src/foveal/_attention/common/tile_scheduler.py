@@ -7,12 +7,12 @@ import triton
 import triton.language as tl
 
 from ..._runtime import Device, cdiv, maximum, minimum
+from ..heuristics import typical_keys_seen
 from ..problem import UNBOUNDED, Operands, Options
 from .records import Config, Schedule, SeqlenParams
 from .seqlen import SeqlenInfo, find_sequence, get_seqlen_info, packed_first_block
 
 PACKED_L2_SWIZZLE = 4  # heads
-SHARED_GPU_WAVES = 20  # The loss of a few SMs can add a whole wave of tiles, which should cost no more than 5%.
 SPLIT_TILE = 128  # rows. The kernels with smaller tiles have several on each SM.
 SHORTEST_SPLIT = 512  # inner rows. A guess: four of the longest steps, which take about as long as a tile's setup.
 FEWEST_SPLITS = 3  # A guess: two would not pay for the launch that adds them up.
@@ -140,10 +140,24 @@ def swizzled_schedule(
     return schedule._replace(swizzled_heads=maximum(pairs - cdiv(device.multiprocessors, schedule.tiles), 0))
 
 
-def dkv_heads_per_block(operands: Operands, device: Device, cfg: Config, shares_gpu: bool = False) -> int:
-    """Return how many query heads a thread block sums dK and dV over: its whole group, unless that leaves SMs idle."""
-    group, waves = operands.q.shape[2] // operands.k.shape[2], SHARED_GPU_WAVES if shares_gpu else 2
-    return group if make_schedule(operands, cfg, group).total >= waves * device.multiprocessors else 1
+# dK and dV get a wave of tiles for so many keys that a query sees, up to a limit. Both are fitted to times on an H100.
+KEYS_PER_WAVE, MOST_WAVES = 400, 6
+SHARED_GPU_WAVES = 20  # The loss of a few SMs can add a whole wave of tiles, which should cost no more than 5%.
+
+
+def dkv_heads_per_block(operands: Operands, options: Options, device: Device, cfg: Config) -> int:
+    """Return how many query heads a thread block sums dK and dV over: its whole group, unless that leaves SMs idle.
+
+    Each part of a group writes its own gradients, and dispatch.py adds them up. Beside long rows that costs little, so
+    those get more waves, of which the last is then a smaller share.
+    """
+    group = int(operands.q.shape[2] // operands.k.shape[2])
+    if group == 1:
+        return 1
+    waves = minimum(maximum(typical_keys_seen(operands, options) // KEYS_PER_WAVE, 2), MOST_WAVES)
+    tiles = (SHARED_GPU_WAVES if options.shares_gpu else waves) * device.multiprocessors
+    divisors = (heads for heads in range(group, 1, -1) if group % heads == 0)
+    return next((heads for heads in divisors if make_schedule(operands, cfg, heads).total >= tiles), 1)
 
 
 def inner_splits(operands: Operands, options: Options, device: Device, cfg: Config) -> int:

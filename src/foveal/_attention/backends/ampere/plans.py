@@ -57,7 +57,7 @@ def backward(
         return tuning.with_backward_tiling(cfg, operands, options, plan.device)
 
     dkv_pass = pass_of(kv_outer=True)
-    heads_per_block = dkv_heads_per_block(operands, plan.device, dkv_pass)
+    heads_per_block = dkv_heads_per_block(operands, options, plan.device, dkv_pass)
     if not dkv_pass.two_level and has_very_long_sums(operands, options, True, heads_per_block):
         heads_per_block = 1  # Summing the heads afterwards costs less than two levels.
     dq_accum = allocate_dq_accum(plan, operands, base) if accumulates_dq else None

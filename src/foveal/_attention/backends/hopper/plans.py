@@ -96,7 +96,7 @@ def backward(
     is_reset = not tuning.is_bound_by_launches(operands, passes[0], plan.device)
     needs_max, *counters = plan_counters(plan, is_reset)
     flags = Flags(needs_max, int(is_reset))
-    heads_per_block = dkv_heads_per_block(operands, plan.device, passes[-1], options.shares_gpu)
+    heads_per_block = dkv_heads_per_block(operands, options, plan.device, passes[-1])
     dq = allocate_dq(plan, operands, splits[0])
     dq_accum, post = None, None
     if passes[0].accumulates_dq:

@@ -126,7 +126,7 @@ def backward(
     row_stats, dsink = plan_bwd_preprocess(plan, operands, inputs, params, base)
     key_tiling = tuning.from_table(tuning.BACKWARD_DKV, operands, base)
     splits = [inner_splits(operands, options, device, replace(base, kv_outer=keys)) for keys in (False, True)]
-    dq, dk, dv, heads_per_block = plan_gradients(plan, operands, params, base, key_tiling, *splits)
+    dq, dk, dv, heads_per_block = plan_gradients(plan, operands, options, params, base, key_tiling, *splits)
     run_pass = partial(_backward_pass, plan, operands, options, inputs.dout, row_stats)
     writer = with_dbias(plan, operands, options, params) if bias_grad else params
     run_pass(writer, base, 1, tuning.from_table(tuning.BACKWARD_DQ, operands, base), False, dq, splits=splits[0])
@@ -209,6 +209,7 @@ def plan_tiles(
 def plan_gradients(
     plan: Plan,
     operands: Operands,
+    options: Options,
     params: Params,
     base: Config,
     key_tiling: Tiling,
@@ -217,7 +218,7 @@ def plan_gradients(
 ) -> tuple[Buffer, Buffer, Buffer, int]:
     """Return dQ, dK and dV with their padding filled, and the query heads that a thread block sums over."""
     cfg = replace(base, tile_outer=key_tiling.tile_outer, kv_outer=True)
-    heads_per_block = dkv_heads_per_block(operands, plan.device, cfg)
+    heads_per_block = dkv_heads_per_block(operands, options, plan.device, cfg)
     dq, (dk, dv) = allocate_dq(plan, operands, dq_splits), allocate_dk_dv(plan, operands, heads_per_block, dkv_splits)
     plan_fill_padding(plan, params, dq)
     plan_fill_padding(plan, params, dk, dv, keys=True)
@@ -326,7 +327,7 @@ def hvp(
     shared = _prepare_hvp(plan, operands, options, tangents, inputs, dual, tf32)
     base, params = shared.base, shared.params
     key_tiling = _tiling(plan, tuning.HVP_DKV, operands, base)
-    dq, dk, dv, group = plan_gradients(plan, operands, params, base, key_tiling)
+    dq, dk, dv, group = plan_gradients(plan, operands, options, params, base, key_tiling)
     _launch_hvp(plan, shared, _tiling(plan, tuning.HVP_DQ, operands, base), (view(dq), None, None))
     both_fit = dk_and_dv_fit(operands, base)
     for results in [(view(dk), view(dv))] if both_fit else [(view(dk), None), (None, view(dv))]:
