@@ -1,4 +1,4 @@
-"""The launch plans of the indexer's Triton kernels. Their tiles were chosen by registers, and have not been timed."""
+"""The launch plans of the indexer's Triton kernels. Their tiles were chosen by registers, and have not been tuned."""
 
 from dataclasses import dataclass, replace
 from typing import Any

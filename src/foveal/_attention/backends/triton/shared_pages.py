@@ -37,7 +37,7 @@ FEATURES = frozenset({
     "sink_logits", "q_descale", "k_descale", "v_descale", "mask", "mask_of_new_keys", "deterministic",
 })  # fmt: skip
 
-# These limits come from the bytes that each part moves, and have not been timed.
+# These limits come from the bytes that each part moves, and have not been tuned.
 FEWEST_SEQUENCES, MOST_SEQUENCES = 32, 1024
 MOST_ROWS = 32  # of one sequence, so that a tile holds several
 SMALLEST_PAGE = 16  # Smaller pages take too long to compare.

@@ -53,7 +53,7 @@ BATCH_INVARIANT = {
     4: {128: Tiling(32, 32, 4, 2), 576: Tiling(16, 16, 4, 1)},
 }
 # For chosen keys, where the outer tile holds at most so many heads. They were chosen by their registers, and have not
-# been timed. None is tall enough for `wgmma`, for which Triton gives two warpgroups the same 64 rows of scores.
+# been tuned. None is tall enough for `wgmma`, for which Triton gives two warpgroups the same 64 rows of scores.
 CHOSEN_FORWARD = {
     2: {128: Tiling(32, 64, 4, 3), 256: Tiling(16, 32, 4, 3), 576: Tiling(32, 64, 8, 3)},
     4: {128: Tiling(16, 32, 4, 2), 576: Tiling(16, 16, 4, 1)},

@@ -63,7 +63,7 @@ class Shapes(NamedTuple):
     gradients: Shape
 
 
-# These are the usual tiles of a matrix product. They were chosen by registers and shared memory, and not timed.
+# These are the usual tiles of a matrix product. They were chosen by registers and shared memory, and not tuned.
 WGMMA = Shapes(128, Shape(64, 0, 8, 3), Shape(32, 256, 4, 3), Shape(64, 0, 8, 3), Shape(64, 256, 8, 4))
 MMA_SYNC = Shapes(128, Shape(32, 0, 4, 4), Shape(32, 256, 4, 3), Shape(32, 0, 8, 4), Shape(32, 128, 4, 4))
 LESS_MEMORY = MMA_SYNC._replace(output=Shape(16, 256, 4, 4))  # Two thread blocks still share an SM.
