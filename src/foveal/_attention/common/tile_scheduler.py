@@ -156,8 +156,11 @@ def dkv_heads_per_block(operands: Operands, options: Options, device: Device, cf
         return 1
     waves = minimum(maximum(typical_keys_seen(operands, options) // KEYS_PER_WAVE, 2), MOST_WAVES)
     tiles = (SHARED_GPU_WAVES if options.shares_gpu else waves) * device.multiprocessors
-    divisors = (heads for heads in range(group, 1, -1) if group % heads == 0)
-    return next((heads for heads in divisors if make_schedule(operands, cfg, heads).total >= tiles), 1)
+    most = 1
+    for heads in (heads for heads in range(2, group + 1) if group % heads == 0):
+        fills_gpu = minimum(make_schedule(operands, cfg, heads).total // tiles, 1)  # A comparison would add plans.
+        most = maximum(most, heads * fills_gpu)
+    return most
 
 
 def inner_splits(operands: Operands, options: Options, device: Device, cfg: Config) -> int:
