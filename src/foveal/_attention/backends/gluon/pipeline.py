@@ -164,7 +164,7 @@ def consumer_wait(pipe: Pipeline, count: gl.tensor, when: gl.tensor = True) -> g
 
 @gluon.jit
 def consumer_release(pipe: Pipeline, count: gl.tensor, when: gl.tensor = True, SYNCED: gl.constexpr = False) -> None:
-    """Arrive on the empty barrier. Call warpgroup_barrier() first if threads loaded from the stage."""
+    """Arrive on the empty barrier. If threads loaded from the stage, see `consumer_release_after_loads`."""
     _arrive(pipe.empty.index(_stage_of(pipe, count)), when, SYNCED)
 
 
@@ -181,6 +181,7 @@ def consumer_release_after_loads(pipe: Pipeline, count: gl.tensor) -> None:
     """Release a stage that TMA fills, and whose values the threads have loaded but may not have used yet.
 
     A barrier does not wait for those loads. Behind an MMA they can take so long that TMA overwrites the stage first.
+    If the values have been used, or threads fill the stage, warpgroup_barrier() before `consumer_release` is enough.
     """
     fence_async_shared()
     warpgroup_barrier()
