@@ -16,7 +16,7 @@ from foveal._attention.backends.triton import slabs, wide_plans
 
 from . import test_serving
 from .cases import COVERING, WIDE, WIDE_HEADS, Size, build, long_size_of, sizes_of
-from .targets import FP8, FULL, HOPPER, INTERPRETER, TRITON, on, poisoned_allocations, same_bits, with_gradients
+from .targets import FP8, FULL, HOPPER, INTERPRETER, TRITON, alone, on, poisoned_allocations, same_bits, with_gradients
 
 BRIEF = Size(261, 135, 140, 30, 3, 200, batch=1, heads=2)
 # For tiles of 16, in which the interpreter meets every edge in a few steps.
@@ -140,7 +140,7 @@ def test_an_fp8_latent_cache(target, heads, dim, page_size):
 
 
 @on(TRITON, HOPPER)
-@pytest.mark.xdist_group("gigabytes")
+@alone
 def test_very_long_sums_keep_their_accuracy(target):
     """In fp16 the tensor cores add up 32,768 terms. The values have a mean, so that a loss would show."""
     for queries, keys in (8200, 33_000), (70_000, 130):
@@ -149,7 +149,7 @@ def test_very_long_sums_keep_their_accuracy(target):
 
 
 @on(TRITON, HOPPER)
-@pytest.mark.xdist_group("gigabytes")
+@alone
 def test_a_long_call_takes_linear_memory_and_repeats_its_bits(target):
     q, k, v = target.qkv(1, 32_768, 32_768, 16, 512, kv_heads=8)
     torch.cuda.reset_peak_memory_stats()

@@ -11,7 +11,6 @@ atomic, so the result is deterministic.
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 import triton
@@ -21,7 +20,7 @@ from ..._runtime import Buffer, Device, Divisible, Plan, cdiv, maximum, minimum
 from ..common import tiles
 from ..common.mask import Positions, key_bounds, load_score_tensor
 from ..common.params import view
-from ..common.records import BiasGrad, Config, Params, RowStats, View
+from ..common.records import BiasGrad, Config, Params, RowStats, Tiling, View
 from ..common.scores import apply_dropout, compute_scores, get_scales, recompute_p, score_mod_backward, softmax_backward
 from ..common.seqlen import SeqlenInfo, get_seqlen_info
 from ..problem import UNBOUNDED, BackwardInputs, Operands, Options, has_mask
@@ -212,13 +211,6 @@ def _atomics_pay(operands: Operands, options: Options, terms: int) -> bool:
     return has_dear_products and not options.deterministic and terms <= MOST_FP32_TERMS
 
 
-class Tiling(NamedTuple):
-    rows: int
-    columns: int
-    warps: int
-    stages: int
-
-
 def _tiling(operands: Operands, cfg: Config, device: Device, second_order: bool) -> Tiling:
     row_bytes = (sum(cfg.head_dim_chunks) + sum(cfg.v_dim_chunks)) * operands.q.dtype.itemsize
     row_bytes *= 4 if second_order else 1  # It holds twice the tiles, and more than twice the scores.
@@ -244,9 +236,9 @@ def plan_bias_grad(
         written, bias = params.dbias.base, operands.bias
         return plan_copy(plan, written, bias.shape, bias.dtype) if params.dbias.is_shared else written
     tiling = _tiling(operands, cfg, plan.device, bool(second_order))
-    cfg = replace(cfg, tile_outer=tiling.rows, tile_inner=tiling.columns, kv_outer=False)
+    cfg = replace(cfg, tile_outer=tiling.tile_outer, tile_inner=tiling.tile_inner, kv_outer=False)
     batches, heads, rows, columns = operands.bias.shape
-    tiles_of_plane = cdiv(rows, tiling.rows) * cdiv(columns, tiling.columns)
+    tiles_of_plane = cdiv(rows, tiling.tile_outer) * cdiv(columns, tiling.tile_inner)
     if batches == 1:
         batches = split_count(operands.sequences, tiling.warps * heads * tiles_of_plane, plan.device)
     if heads == 1:
@@ -255,7 +247,7 @@ def plan_bias_grad(
     views = tuple(map(view, (operands.q, operands.k, operands.v, inputs.dout)))
     grid = (batches * heads * tiles_of_plane,)
     shape = (batches, heads, rows, Divisible(columns))
-    tiles_of_head = cdiv(operands.q.shape[1], tiling.rows) * cdiv(operands.key_positions, tiling.columns)
+    tiles_of_head = cdiv(operands.q.shape[1], tiling.tile_outer) * cdiv(operands.key_positions, tiling.tile_inner)
     long_sums = math.prod(operands.lse_shape[:2]) * tiles_of_head > MOST_FP32_TERMS * grid[0]
     arguments = (views, row_stats, second_order, dbias, shape, params, cfg, bool(second_order), long_sums)
     options = {"num_warps": tiling.warps, "num_stages": tiling.stages, **(ALL_REGISTERS if second_order else {})}

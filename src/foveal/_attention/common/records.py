@@ -56,6 +56,15 @@ def common_config(cfg: Config) -> Config:
     return Config(**{field.name: getattr(cfg, field.name) for field in fields(Config)})
 
 
+class Tiling(NamedTuple):
+    """The tiles of a portable Triton kernel, and its launch."""
+
+    tile_outer: int
+    tile_inner: int
+    warps: int
+    stages: int
+
+
 class View(NamedTuple):
     """The pointer and the strides of a (batch, rows, heads, dim) tensor."""
 

@@ -22,7 +22,7 @@ from ...common import tiles
 from ...common.key_lists import KeyLists, ListConfig, ListedKeys, key_lists, listed_rows, look_up, used_slots
 from ...common.mask import Positions
 from ...common.params import allocate_result, make_params, view
-from ...common.records import Config, Params, RowOutputs, RowStats, Schedule, View
+from ...common.records import Config, Params, RowOutputs, RowStats, Schedule, Tiling, View
 from ...common.scores import (
     apply_dropout,
     compute_scores,
@@ -59,7 +59,6 @@ from .launching import (
     uniform_splits,
     with_two_levels,
 )
-from .tuning import Tiling
 
 
 @dataclass(frozen=True, kw_only=True)

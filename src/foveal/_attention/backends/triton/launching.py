@@ -7,10 +7,9 @@ import torch
 
 from ...._runtime import Buffer, Device, KernelTooLargeError, Plan, cdiv, maximum, minimum
 from ...common.params import make_config
-from ...common.records import Config
+from ...common.records import Config, Tiling
 from ...problem import FP8, Operands, Options
 from ...serving.split_kv import SHORTEST_SPLIT
-from .tuning import Tiling
 
 BLOCKS_PER_SM = 2  # in serving
 MAX_UNIFORM_SPLITS = 128

@@ -11,7 +11,7 @@ from ...._runtime import Device, Plan, cdiv, maximum, minimum
 from ...._runtime.pdl import supports_pdl
 from ...auxiliary.tangents import ALL_REGISTERS
 from ...common.params import make_params, view
-from ...common.records import RowOutputs
+from ...common.records import RowOutputs, Tiling
 from ...heuristics import decoding_rows
 from ...problem import FP8, AttentionProblem, Operands, Options, Result, has_very_long_rows, most_keys_seen
 from ...serving.shared_pages import (
@@ -27,7 +27,6 @@ from ...serving.shared_pages import (
 )
 from . import tuning
 from .launching import base_config, launch_fitting, launch_options, readable, with_two_levels
-from .tuning import Tiling
 
 Forward = Callable[[Plan, Operands, Options, bool, bool], Result]
 

@@ -1,18 +1,8 @@
 """Tile sizes for the `triton` backend: a table of what is fastest on an H100, shrunk to fit the device."""
 
-from typing import NamedTuple
-
-from ...common.records import Config
+from ...common.records import Config, Tiling
 from ...heuristics import wastes_large_tiles
 from ...problem import Operands, Options
-
-
-class Tiling(NamedTuple):
-    tile_outer: int
-    tile_inner: int
-    warps: int
-    stages: int
-
 
 # These tables go by the bytes of an element, then by the largest head dim that each entry serves.
 FORWARD = {

@@ -10,7 +10,7 @@ from ...auxiliary.bias_grad import plan_bias_grad
 from ...auxiliary.bwd_preprocess import plan_bwd_preprocess
 from ...auxiliary.fill_padding import plan_fill_padding
 from ...common.params import allocate_result, make_params, view
-from ...common.records import Config, Params, without_functions
+from ...common.records import Config, Params, Tiling, without_functions
 from ...heuristics import is_serving, longest_sequence
 from ...problem import (
     UNBOUNDED,
@@ -25,7 +25,7 @@ from ...problem import (
 )
 from .launching import base_config, launch_fitting, launch_options, with_two_levels
 from .slabs import Slab, Slabs, divide, plan_longest, rows_that_fit
-from .tuning import Tiling, fewer_stages
+from .tuning import fewer_stages
 from .wide import wide_gradients, wide_output, wide_scores
 
 WIDEST_FUSED = 512  # bytes of a head. Above that, the fused kernels' tiles do not fit in the registers.
