@@ -39,7 +39,7 @@ whole(x).to(int); whole(x).int(); whole(x).short(); whole(x).char(); x.long().by
 3.0 ** (x.long() % 15); (x.long() % 12).double() ** (y.long() % 13); table[x.long() % 32 - 32]
 """
 ROUNDED = """
-x / n; n / x; x.reciprocal(); torch.add(x, y, alpha=3); x.addcmul(y.float(), z.float(), value=2)
+x / n; n / x; x.reciprocal(); torch.add(x, rounded(y), alpha=3); x.addcmul(y.float(), z.float(), value=2)
 torch.addcdiv(x, y.float(), z.float())
 x ** k; abs(x) ** 0.5; abs(x) ** -0.5; x ** -2.0; x ** 0.3; 1.5 ** x; x.float() ** y; x.float_power(1.5)
 x.float().ldexp(y.long() % 9)
@@ -162,6 +162,7 @@ class Expected(NamedTuple):
 
     value: torch.Tensor
     error: torch.Tensor
+    in_fp64: torch.Tensor  # from scores in fp64, since some of PyTorch's derivatives cancel or underflow in fp32
 
 
 class _ClampKeepsItsGradient(torch.overrides.TorchFunctionMode):
@@ -180,6 +181,17 @@ class _ClampKeepsItsGradient(torch.overrides.TorchFunctionMode):
                 )
                 x = torch.where(is_beyond(x, bound := bound.to(result.dtype)), bound, x)
         return torch.where(x == result, x, result)
+
+
+class _WideExponents(torch.overrides.TorchFunctionMode):
+    """Make an integer exponent a float. PyTorch's derivative subtracts one from it, which wraps round in int8."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if getattr(function, "__name__", "") in ("pow", "__pow__") and all(map(torch.is_tensor, args)):
+            base, exponent = args
+            if base.is_floating_point() and not exponent.is_floating_point():
+                args = base, exponent.to(base.dtype)
+        return function(*args, **kwargs or {})
 
 
 def expected(source, points):
@@ -213,18 +225,24 @@ def expected(source, points):
             found = [torch.full_like(leaf, math.nan if value.requires_grad else 0) for leaf in leaves]
         return found
 
-    def run(**wrappers):
-        s, learned = points.arguments["s"].clone().requires_grad_(), points.tables["learned"].clone().requires_grad_()
-        with _ClampKeepsItsGradient():
+    def run(dtype=torch.float32, **wrappers):
+        s, learned = (
+            t.to(dtype, copy=True).requires_grad_() for t in (points.arguments["s"], points.tables["learned"])
+        )
+        with _ClampKeepsItsGradient(), _WideExponents():
             value = evaluate(source, points.arguments | points.tables | {"s": s, "learned": learned}, **wrappers)
         slope, by_learned = derivatives(value, s, learned)
         return [t.detach() for t in (value, slope, derivatives(slope, s)[0] + slope * 0, by_learned)]
 
     plain, trials = run(), [run(rounded=noisy, operand=with_noisy_gradient) for _ in range(8)]
+    try:
+        precise = run(torch.float64)
+    except RuntimeError:  # A few operations take only operands of one dtype.
+        precise = plain
     results = []
-    for value, *others in zip(plain, *trials, strict=True):
+    for value, in_fp64, *others in zip(plain, precise, *trials, strict=True):
         others, wide = torch.stack(others).double(), value.double()
         agree = (others == wide) | (others.isnan() & wide.isnan())
         error = torch.where(agree, 0, (others - wide).abs()).amax(0) * 8
-        results.append(Expected(value, error.where(error.isfinite(), math.nan)))
+        results.append(Expected(value, error.where(error.isfinite(), math.nan), in_fp64))
     return results

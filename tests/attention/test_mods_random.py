@@ -139,7 +139,7 @@ def test_values_and_derivatives(target, seed):
         rows, has_halves = slice(n * ROWS, (n + 1) * ROWS), bool(re.search("float16|half", source))
         dtype, is_finite = wanted[0].value.dtype, wanted[0].value[rows].isfinite()
         scale = sum(result.value[rows].abs().nan_to_num(0, 0, 0) for result in wanted[1:]) + 0.1
-        for order, (actual, (value, error)) in enumerate(zip(found, wanted, strict=False)):
+        for order, (actual, (value, error, in_fp64)) in enumerate(zip(found, wanted, strict=False)):
             actual, value, error = actual[rows].double(), value[rows].double(), error[rows]
             if order > 0:  # Eager mode rounds inside its formulas too.
                 error, compared = error + scale * (0.05 if has_halves else 1e-4), is_finite & value.isfinite()
@@ -147,9 +147,21 @@ def test_values_and_derivatives(target, seed):
                 value, compared = value.where(~is_finite, 0), is_finite | (not has_halves)
                 error = error + (torch.finfo(dtype).tiny if "rounded" in source and dtype.is_floating_point else 0)
             right = ((actual - value).abs() <= error) | (actual == value) | (actual.isnan() & value.isnan())
+            if order > 0:  # It is right, too, if it is no further from the exact value than eager mode is.
+                right |= (actual - in_fp64[rows]).abs() <= error + (value - in_fp64[rows]).abs()
             for row in (compared & ~error.isnan() & ~right).nonzero().flatten().tolist():
                 at = {name: t[rows][row].item() for name, t in points.arguments.items()}
                 pytest.fail(f"result {order} of {source} at {at}: {actual[row]} for {value[row]} +- {error[row]}")
+
+
+@on(CPU, INTERPRETER, TRITON)
+def test_edges_of_powers_and_quotients(target):
+    points = random_points(GROUP * ROWS, 64).to(target.device)
+    points.arguments["s"][:2] = torch.tensor([-0.0, -32.0])
+    function = traced("score_mod", lambda s, b, h, i, j: torch.where(h == 0, s**-5.0, 1e3 / s.exp()), target.device)
+    value, _, curvature = (on_torch_backend if target.backend == "torch" else in_generated_code)(function, points)
+    assert value[0] == -math.inf
+    assert curvature[1].item() == pytest.approx(1e3 * math.exp(32), rel=1e-5)
 
 
 @on(INTERPRETER, TRITON)

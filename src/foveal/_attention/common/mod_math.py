@@ -98,8 +98,8 @@ def fast_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     """Return a power by way of logarithms, which costs it as many bits as its own exponent has."""
     size = tl.where((exponent == 0) | (tl.abs(base) == 1), 1.0, tl.exp2(exponent * tl.log2(tl.abs(base))))
     is_integer, is_even = tl.floor(exponent) == exponent, tl.floor(exponent * 0.5) * 2 == exponent
-    signed = tl.where(is_integer & ~is_even, -size, tl.where(is_integer | (base == float("-inf")), size, float("nan")))
-    return tl.where(base < 0, signed, size)
+    signed = tl.where(is_integer & ~is_even & (base.to(tl.float32).to(tl.int32, bitcast=True) < 0), -size, size)
+    return tl.where((base < 0) & ~is_integer & (base != float("-inf")), float("nan"), signed)
 
 
 @triton.jit

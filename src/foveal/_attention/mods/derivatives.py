@@ -27,7 +27,7 @@ _PARTIALS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "sub": lambda y, a, b: (1.0, -1.0),
     "mul": lambda y, a, b: (b, a),
     "chain": lambda y, gradient, partial: (partial, _Only(gradient != 0, gradient)),
-    "div": lambda y, a, b: (1 / b, -y / b),
+    "div": lambda y, a, b: (1 / b, -y * (1 / b)),  # The second derivative then forms no cube, which could overflow.
     "truncmod": lambda y, a, b: (1.0, ((y - a) / b).round()),
     "pow": lambda y, a, b: (_Only(b != 0, b * a ** (b - 1)), _Only((a != 0) | (b < 0), y * a.log())),
     "minimum": lambda y, a, b: (_share(b, a), _share(a, b)),
