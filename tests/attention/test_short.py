@@ -42,6 +42,8 @@ VARIANTS = (
     Variant("wide_bias", FP16, 160, "dense", "causal bias", group=1),
     Variant("wide_packed", FP16, 128, "packed", "causal"),
     Variant("wide_fp32", FP32, 72, "padded", "", v_dim=128),
+    Variant("widest_fp32", FP32, 256, "dense", "causal bias", v_dim=160, group=1),
+    Variant("tall_fp32", FP32, 64, "packed", "causal"),
     *(
         replace(variant, dim=min(variant.dim, widest), v_dim=variant.v_dim and min(variant.v_dim, widest - 8))
         for variant in (*COVERING, *WIDE)
@@ -52,7 +54,7 @@ VARIANTS = (
 
 # By default, these few. Between them they have every feature, layout and tile.
 SAMPLE = {"plain": 0, "window_bias": 2, "cover0": 1, "cover3": 3, "cover4": 1, "cover6": 0, "fp32": 1}
-SAMPLE |= {"wide_bias": 1, "wide_packed": 2, "wide_fp32": 0}
+SAMPLE |= {"wide_bias": 1, "wide_packed": 2, "wide_fp32": 0, "widest_fp32": 1, "tall_fp32": 2}
 
 
 def _cases():
@@ -190,7 +192,8 @@ def packed(tokens, sequences, hint):
         pytest.param(*packed(67_000, 2048, None), False, id="no hint"),
         pytest.param(*packed(670_000, 2048, 60), False, id="a hint that must be wrong"),
         pytest.param(meta(4096, 65, 3, 32), None, {}, False, id="two tiles"),
-        pytest.param(meta(4096, 49, 3, 32, dtype=FP32), None, {}, False, id="too many registers"),
+        pytest.param(meta(4096, 49, 3, 64, dtype=FP32), None, {}, True, id="fp32"),
+        pytest.param(meta(4096, 49, 3, 72, dtype=FP32), None, {}, False, id="too many registers"),
         pytest.param(meta(4096, 64, 3, 128), None, {}, True, id="dim 128"),
         pytest.param(meta(4096, 32, 3, 256), None, {}, True, id="dim 256"),
         pytest.param(meta(4096, 33, 3, 256), None, {}, False, id="too long for dim 256"),

@@ -2,7 +2,7 @@
 
 import math
 
-from .._runtime import Buffer, Device, cdiv, maximum, minimum, next_power_of_2
+from .._runtime import Buffer, Device, cdiv, maximum, minimum
 from .problem import UNBOUNDED, Operands, Options, has_additive_mask, has_mask
 
 DECODING_ROWS = 64
@@ -131,12 +131,9 @@ def most_tokens(operands: Operands, options: Options) -> int:
 
 
 def largest_short_tile(operands: Operands) -> int:
-    """Return how many tokens' whole backward pass fits in a thread block's registers, if the heads are not too wide.
-
-    In fp32 the products take more registers, so that is at most half as many.
-    """
-    dim, itemsize = next_power_of_2(max(operands.k.shape[3], operands.v.shape[3])), operands.q.dtype.itemsize
-    return max(min(2 * SHORT_TOKENS // max(itemsize, 2), (1 << 15) // (dim * itemsize**2)), 16)
+    """Return how many tokens' whole backward pass fits in a thread block's registers."""
+    row_bytes = max(operands.k.shape[3], operands.v.shape[3]) * operands.q.dtype.itemsize
+    return SHORT_TOKENS if row_bytes <= 256 else SHORT_TOKENS // 2
 
 
 def has_many_short_sequences(operands: Operands, options: Options) -> bool:

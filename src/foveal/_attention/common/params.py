@@ -54,6 +54,15 @@ def split_head_dim(dim: int, min_chunk: int) -> tuple[int, ...]:
     return (whole // 2, rest) if whole // 2 >= min_chunk and rest < whole // 2 else (whole,)
 
 
+def with_chunks_up_to(widest: int, cfg: Config) -> Config:
+    """Cut the chunks of both head dims that are wider."""
+    chunks, v_chunks = (
+        tuple(min(chunk, widest) for chunk in whole for _ in range(0, chunk, widest))
+        for whole in (cfg.head_dim_chunks, cfg.v_dim_chunks)
+    )
+    return replace(cfg, head_dim_chunks=chunks, v_dim_chunks=v_chunks)
+
+
 def make_config(operands: Operands, options: Options, device: Device, min_chunk: int, tf32: bool = False) -> Config:
     """Return a Config with everything but the tile sizes, which are the backend's choice."""
     dim, v_dim, narrow = int(operands.q.shape[3]), int(operands.v.shape[3]), operands.q.dtype.itemsize < 4

@@ -70,12 +70,59 @@ def widened(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return x.to(dtype)
 
 
+SPLIT, SPLIT_AS_LOADED = tl.constexpr("bf16x6"), tl.constexpr("bf16x6, as loaded")
+SPLIT_PAIR = tl.constexpr("""{
+    .reg .b32 x, y, part;
+    cvt.rn.bf16x2.f32 $0, $4, $3;
+    shl.b32 part, $0, 16;
+    sub.f32 x, $3, part;
+    and.b32 part, $0, 0xFFFF0000;
+    sub.f32 y, $4, part;
+    cvt.rn.bf16x2.f32 $1, y, x;
+    shl.b32 part, $1, 16;
+    sub.f32 x, x, part;
+    and.b32 part, $1, 0xFFFF0000;
+    sub.f32 y, y, part;
+    cvt.rn.bf16x2.f32 $2, y, x;
+}""")
+
+
+@triton.jit
+def _bf16_parts(x: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+    """Return three bf16 tensors whose sum is the fp32 `x`, the largest first.
+
+    Triton moves a pure operation into the MMA's layout, where the warps of a small tile would all repeat it.
+    """
+    PARTS: tl.constexpr = (tl.bfloat16, tl.bfloat16, tl.bfloat16)
+    return tl.inline_asm_elementwise(SPLIT_PAIR, "=&r,=&r,=&r,f,f", [x], PARTS, cfg.precision != SPLIT_AS_LOADED, 2)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, cfg: tl.constexpr, TRANSPOSE_B: tl.constexpr = False) -> tl.tensor:
+    """Return acc + a @ b in fp32, where `acc` may be None.
+
+    fp32 takes six products of bf16 parts. Triton's own "bf16x6" converts each value alone, which is slower.
+    """
+    if cfg.precision == SPLIT or cfg.precision == SPLIT_AS_LOADED:
+        x, y = _bf16_parts(a, cfg), _bf16_parts(b, cfg)
+        if TRANSPOSE_B:
+            y = [tl.trans(part) for part in y]
+        small = tl.dot(x[1], y[1], tl.dot(x[2], y[0], tl.dot(x[0], y[2])))
+        small = tl.dot(x[0], y[1], tl.dot(x[1], y[0], small))
+        product = tl.dot(x[0], y[0], tl.where(small == small, small, 0.0))  # An infinity's lower parts are NaN.
+        return product if acc is None else acc + product
+    elif TRANSPOSE_B:
+        return tl.dot(a, tl.trans(widened(b, a.dtype)), acc, cfg.precision, max_num_imprecise_acc=FP8_SUM)
+    else:
+        return tl.dot(a, widened(b, a.dtype), acc, cfg.precision)
+
+
 @triton.jit
 def matmul_nt(a: tl.tuple, b: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
     """Return a @ b^T as one (M, N) tensor in fp32, from tiles of (M, dim) and (N, dim)."""
     acc = tl.zeros([a[0].shape[0], b[0].shape[0]], tl.float32)
     for i in tl.static_range(len(a)):
-        acc = tl.dot(a[i], tl.trans(widened(b[i], a[i].dtype)), acc, cfg.precision, max_num_imprecise_acc=FP8_SUM)
+        acc = dot(a[i], b[i], acc, cfg, TRANSPOSE_B=True)
     return acc
 
 
@@ -85,7 +132,7 @@ def rescale_and_add(acc: tl.tuple, rescale: tl.tensor, p: tl.tensor, v: tl.tuple
     if cfg.two_level:
         tile: tl.tuple = ()
         for i in tl.static_range(len(acc)):
-            tile += (tl.fma(acc[i], rescale[:, None], tl.dot(p, widened(v[i], p.dtype), None, cfg.precision)),)
+            tile += (tl.fma(acc[i], rescale[:, None], dot(p, v[i], None, cfg)),)
         return tile
     else:
         return matmul_acc(scaled(acc, rescale[:, None]), p, v, cfg)
@@ -97,7 +144,7 @@ def matmul_acc(acc: tl.tuple, a: tl.tensor, b: tl.tuple, cfg: tl.constexpr) -> t
     tile: tl.tuple = ()
     for i in tl.static_range(len(acc)):
         if cfg.two_level:  # Triton would fold a plain addition back into the MMA.
-            tile += (tl.fma(acc[i], 1.0, tl.dot(a, widened(b[i], a.dtype), None, cfg.precision)),)
+            tile += (tl.fma(acc[i], 1.0, dot(a, b[i], None, cfg)),)
         else:
-            tile += (tl.dot(a, widened(b[i], a.dtype), acc[i], cfg.precision),)
+            tile += (dot(a, b[i], acc[i], cfg),)
     return tile

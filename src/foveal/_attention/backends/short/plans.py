@@ -9,8 +9,9 @@ from ...._runtime import Device, Plan, Stride, cdiv, maximum, minimum, next_powe
 from ...auxiliary.bias_grad import MOST_FP32_TERMS, WARPS_PER_SM, allocate_dbias, split_count
 from ...auxiliary.bwd_preprocess import saved_vectors
 from ...auxiliary.fill_padding import plan_fill_padding
-from ...common.params import allocate_dk_dv, allocate_result, make_config, make_params, view
+from ...common.params import allocate_dk_dv, allocate_result, make_config, make_params, view, with_chunks_up_to
 from ...common.records import Config
+from ...common.tiles import SPLIT, SPLIT_AS_LOADED
 from ...heuristics import largest_short_tile, most_tokens
 from ...problem import BackwardInputs, Gradients, Operands, Options, Result, has_very_long_sums
 from .kernels import BackwardViews, short_backward, short_forward
@@ -18,6 +19,7 @@ from .support import fits_one_tile
 
 SMALLEST_TILE = 16  # An MMA takes no fewer rows or channels.
 LONGEST_RUN = 4  # sequences. Longer runs would hide little more latency, and leave a longer last wave.
+WIDEST_SPLIT_CHUNK = 64  # channels, whose three parts fit in the registers
 STAGES = 3  # With fewer, Triton does not load a step ahead.
 
 
@@ -74,21 +76,31 @@ def _config(operands: Operands, options: Options, device: Device, tf32: bool, ba
         maximum(minimum(most_tokens(operands, options), largest_short_tile(operands)), SMALLEST_TILE)
     )
     base = replace(make_config(operands, options, device, SMALLEST_TILE, tf32), tile_outer=tile, tile_inner=tile)
+    if base.precision == SPLIT.value:
+        base = replace(with_chunks_up_to(WIDEST_SPLIT_CHUNK, base), precision=SPLIT_AS_LOADED.value)
     # A stage holds Q, K and V, and in the backward pass O and dO too. Two thread blocks should share an SM.
     channels = 2 * base.padded_dim + (3 if backward else 1) * sum(base.v_dim_chunks)
     stage_bytes = tile * channels * operands.q.dtype.itemsize
     one_tile, bias = fits_one_tile(operands), operands.bias
     is_shared = bias is not None and bias.strides[0] == 0 and operands.k_start is None
-    # A warp holds 16 rows, but of wide heads only some channels.
-    is_wide = base.max_padded_dim * operands.q.dtype.itemsize > 128
     return ShortConfig(
         **vars(base),
-        warps=max(2 * tile // SMALLEST_TILE, 4) if is_wide else tile // SMALLEST_TILE,
+        warps=_warps(base, operands.q.dtype.itemsize, backward),
         stages=STAGES if one_tile and 2 * STAGES * stage_bytes <= device.shared_memory else 1,
         one_tile=one_tile,
         ragged=operands.ragged,
         shares_bias=one_tile and is_shared,
     )
+
+
+def _warps(cfg: Config, itemsize: int, backward: bool) -> int:
+    """A warp holds 16 rows, but of wide heads only some channels. In fp32, more than four mostly repeat each other."""
+    row_bytes, row_groups = cfg.max_padded_dim * itemsize, cfg.tile_outer // SMALLEST_TILE
+    if row_bytes <= 128:
+        return row_groups
+    if itemsize == 2:
+        return max(2 * row_groups, 4)
+    return 8 if backward and row_groups > 1 and row_bytes > 512 else 4
 
 
 def _runs(operands: Operands, heads: int, device: Device, cfg: ShortConfig) -> int:

@@ -10,7 +10,8 @@ from ...problem import AttentionProblem, BackwardInputs, Operands, Options
 from ..backend import AttentionBackend, Pass, kernel_stats_units
 from ..triton.support import TRITON
 
-MAX_DIMS = {torch.float16: 256, torch.bfloat16: 256, torch.float32: 128}
+DTYPES = torch.float16, torch.bfloat16, torch.float32
+MAX_DIM = 256
 MAX_TOKENS = 2 * SHORT_TOKENS
 FEATURES = frozenset({
     "bias", "sink_logits", "mask", "alibi_slopes", "dropout_keys",
@@ -23,12 +24,12 @@ def _limits(call: AttentionProblem, device: Device) -> Iterator[str]:
     """Yield the reasons for refusing. Packed lengths are not known here, so the kernels take any."""
     yield from triton_unsupported_reasons(device)
     q, k, v = call.operands[:3]
-    if k.dtype not in MAX_DIMS:
+    if k.dtype not in DTYPES:
         yield f"takes fp16, bf16 and fp32, not {k.dtype}"
     elif device.interpreted and k.dtype == torch.bfloat16:
         yield "has no bf16 arithmetic in Triton's interpreter"
-    elif max(k.shape[3], v.shape[3]) > MAX_DIMS[k.dtype]:
-        yield f"takes head dims up to {MAX_DIMS[k.dtype]} in {k.dtype}, not {k.shape[3]} / {v.shape[3]}"
+    elif max(k.shape[3], v.shape[3]) > MAX_DIM:
+        yield f"takes head dims up to {MAX_DIM}, not {k.shape[3]} / {v.shape[3]}"
     elif call.operands.cu_seqlens_q is None and call.operands.page_table is None:
         if k.shape[1] > MAX_TOKENS or q.shape[1] > MAX_TOKENS:
             yield f"takes sequences of up to {MAX_TOKENS} queries and keys"

@@ -95,7 +95,7 @@ def _add_channels(
     query_rows = sequence_rows(pair[0], corner.head, corner.query, place.seqlen, cfg.tile_outer, False)
     key_rows = sequence_rows(pair[1], place.kv_head, corner.key, place.seqlen, cfg.tile_inner, True)
     a, b = _load(pair[0], query_rows, first, cfg.step, DIM), _load(pair[1], key_rows, first, cfg.step, DIM)
-    return tl.dot(a, tl.trans(b), acc, cfg.precision)
+    return tiles.dot(a, b, acc, cfg, TRANSPOSE_B=True)
 
 
 @triton.jit
