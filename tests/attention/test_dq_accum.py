@@ -1,6 +1,7 @@
 """Spare warps zero and postprocess the dQ accumulator beside the main loop of the backward kernel.
 
 It begins only after the first wave of tiles. A margin that leaves a few thread blocks gives small problems many waves.
+A deterministic call's tiles add to the accumulator in a fixed order, whatever thread blocks run them.
 """
 
 import itertools
@@ -13,10 +14,12 @@ import foveal
 
 pytest.importorskip("triton")
 
+from foveal._attention.backends.hopper import tuning
+from foveal._runtime.call_cache import clear_caches
 from tests.compile.attention import plans_of
 from tests.compile.cards import CARDS, meta
 
-from .targets import HOPPER, on, poisoned_allocations, with_gradients
+from .targets import HOPPER, on, poisoned_allocations, same_bits, with_gradients
 
 FEW_BLOCKS = {"sm_margin": 126}
 QUERIES, KEYS = [2600, 0, 129, 900, 1, 700], [2300, 300, 0, 2500, 77, 0]
@@ -76,16 +79,77 @@ def test_gradients_where_a_tile_spans_a_group(target):
     target.check(*target.qkv(4, 300, 2200, 32, 128, kv_heads=8))
 
 
+@pytest.fixture
+def any_size_is_ordered(monkeypatch):
+    monkeypatch.setattr(tuning, "ORDERED_WAVES", 0)
+    monkeypatch.setattr(tuning, "_staggered_heads", lambda *_: 2)
+    clear_caches()
+    yield
+    clear_caches()
+
+
+def is_ordered(q, k, v, **options):
+    _, (_, plan) = plans_of("hopper", CARDS[90], q, k, v, deterministic=True, **options)
+    return any(launch.arguments.get("turns") is not None for launch in plan.launches)
+
+
+def test_long_deterministic_calls_add_dq_in_order():
+    q = meta(4, 4096, 16, 128)
+    assert is_ordered(q, q, q) and is_ordered(q, q, q, causal=True)
+    assert not is_ordered(q, q, q, window=(3000, 0))
+    assert not is_ordered(q, q, q, mask=meta(4, 1, 1, 4096, dtype=torch.bool))
+    assert not is_ordered(*[meta(1, 4096, 2, 128)] * 3)
+    assert is_ordered(meta(6, 1100, 32, 128), *[meta(6, 2200, 8, 128)] * 2)
+
+
+ORDERED = [("dense", 64, False), ("dense", 192, False), ("padded", 128, True), ("packed", 128, True)]
+
+
+@pytest.mark.parametrize(("layout", "dim", "causal"), ORDERED)
+def test_these_problems_add_dq_in_order(layout, dim, causal, any_size_is_ordered):
+    inputs, sequences = problem(layout, "meta", dim)
+    assert is_ordered(*inputs, sequences=sequences, causal=causal)
+
+
 @on(HOPPER)
-def test_wrong_offsets_neither_hang_nor_reach_the_next_call(target):
+@pytest.mark.parametrize(("layout", "dim", "causal"), ORDERED)
+def test_ordered_gradients(target, layout, dim, causal, any_size_is_ordered):
+    inputs, sequences = problem(layout, target.device, dim)
+    options = {"sequences": sequences, "causal": causal, "deterministic": True}
+    for align in "bottom_right", "top_left":
+        target.check(*inputs, align=align, **options)
+    on_few, on_many = (with_gradients(target.attention, *inputs, sm_margin=n, **options) for n in (126, 0))
+    assert all(map(same_bits, on_few, on_many))
+
+
+@on(HOPPER)
+@pytest.mark.parametrize("offsets", [[0, 2600, 3500, 0, 0], [0, 0, 2600, 2600, 3500]], ids=["unused", "empty"])
+def test_ordered_gradients_with_offsets_of_zero(target, offsets, any_size_is_ordered):
+    inputs, _ = problem("packed", target.device, 128)
+    options = {"causal": True, "deterministic": True}
+    found, expected = (
+        with_gradients(target.attention, *inputs, sequences=foveal.Packed(cu, cu, max_seqlen_q=2600), **options)
+        for cu in (target.integers(*offsets), target.integers(0, 2600, 3500))
+    )
+    assert all(same_bits(a[:3500], b[:3500]) for a, b in zip(found, expected, strict=True))
+
+
+@on(HOPPER)
+def test_ordered_gradients_where_a_tile_spans_a_group(target):
+    target.check(*target.qkv(6, 1100, 2200, 32, 128, kv_heads=8), deterministic=True)
+
+
+@on(HOPPER)
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_wrong_offsets_neither_hang_nor_reach_the_next_call(target, deterministic, any_size_is_ordered):
     inputs, right = problem("packed", target.device, 128)
-    rng = random.Random(0)
+    rng, options = random.Random(0), FEW_BLOCKS | {"deterministic": deterministic}
     for _ in range(8):
         values = [-(2**31), -1, 0, 2**31 - 1, *(rng.randrange(6000) for _ in range(8))]
         wrong = foveal.Packed(*(target.integers(*rng.choices(values, k=7)) for _ in range(2)), max_seqlen_q=2600)
         with poisoned_allocations():
-            with_gradients(target.attention, *inputs, sequences=wrong, **FEW_BLOCKS)
-    target.check(*inputs, sequences=right, **FEW_BLOCKS)
+            with_gradients(target.attention, *inputs, sequences=wrong, **options)
+    target.check(*inputs, sequences=right, **options)
 
 
 @on(HOPPER)

@@ -64,6 +64,9 @@ def plans():
     if not EVERY_KERNEL:
         return
 
+    q = meta(4, 4096, 16, 128)
+    yield from checked_plans("deterministic", q, q, q, causal=True, deterministic=True)
+
     long = meta(1, 65_536, 4, 128, dtype=torch.float16)
     yield from checked_plans("very long", long, long, long, causal=True)
 

@@ -133,6 +133,21 @@ def test_many_waves_repeat_on_two_streams(target, work):
     assert not any(changed for changed, *_ in kept)
 
 
+@on(HOPPER)
+def test_turns_at_dq_repeat_on_two_streams(target):
+    """Thread blocks wait for each other's turns while the other stream holds SMs."""
+    streams, graphs, kept = [torch.cuda.Stream() for _ in range(2)], [torch.cuda.CUDAGraph() for _ in range(2)], []
+    for causal, stream, graph in zip((False, True), streams, graphs, strict=True):
+        inputs = target.qkv(2, 2100, 2100, 16, 128)
+        run = partial(with_gradients, target.attention, *inputs, dout=inputs[2], causal=causal, deterministic=True)
+        first, changed = run()[1], target.integers(0)
+        with torch.cuda.graph(graph, stream=stream):
+            changed |= (run()[1] != first).any()
+        kept.append((changed, first, inputs))
+    replay(graphs, streams)
+    assert not any(changed for changed, *_ in kept)
+
+
 @on(GLUON)
 @pytest.mark.parametrize("variant", [v for v in VARIANTS if v.name in SIZES], ids=lambda variant: variant.name)
 def test_repeats_on_two_streams(target, variant):

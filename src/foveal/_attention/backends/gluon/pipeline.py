@@ -135,9 +135,9 @@ def _arrive(barrier: gl.shared_memory_descriptor, when: gl.tensor, SYNCED: gl.co
 
 
 @gluon.jit
-def producer_commit(pipe: Pipeline, count: gl.tensor, SYNCED: gl.constexpr = False) -> None:
+def producer_commit(pipe: Pipeline, count: gl.tensor, when: gl.tensor = True, SYNCED: gl.constexpr = False) -> None:
     """Arrive on the full barrier of a stage that threads have written."""
-    _arrive(full_barrier(pipe, count), True, SYNCED)
+    _arrive(full_barrier(pipe, count), when, SYNCED)
 
 
 @gluon.constexpr_function

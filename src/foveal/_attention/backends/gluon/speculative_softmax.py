@@ -34,9 +34,22 @@ def speculative_exp(scores: gl.tensor, softmax: SoftmaxState, scales: Scales, cf
 
 
 @gluon.jit
+def _add_in_order(total: gl.tensor, p: gl.tensor) -> gl.tensor:
+    """Add each 8 columns of `p` to the (M, 8) `total`, which may be None, from left to right."""
+    if p.shape[1] == 8:
+        return p if total is None else total + p
+    else:
+        left, right = p.reshape(p.shape[0], 2, p.shape[1] // 2).permute(0, 2, 1).split()
+        return _add_in_order(_add_in_order(total, left), right)
+
+
+@gluon.jit
 def thread_row_sums(p: gl.tensor) -> gl.tensor:
-    """Sum (M, N) to (M, 4), one part for each thread of a row's quad. This needs no shuffle."""
-    return gl.sum(gl.sum(p.reshape(p.shape[0], p.shape[1] // 8, 4, 2), 1), 2)
+    """Sum (M, N) to (M, 4), one part for each thread of a row's quad. This needs no shuffle.
+
+    Triton 3.9's `sum` adds in a tree, whose additions wait for exponentials that have only just been issued.
+    """
+    return gl.sum(_add_in_order(None, p).reshape(p.shape[0], 4, 2), 2)
 
 
 @gluon.jit

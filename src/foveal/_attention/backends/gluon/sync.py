@@ -115,3 +115,20 @@ def pingpong_end(WG: gl.constexpr) -> None:
     """Take the last turn, so that no arrival is pending when the kernel exits."""
     if WG == 0:
         pingpong_sync(WG)
+
+
+# Waiting for another thread block.
+
+SPIN = gl.constexpr("""{
+    .reg .pred other;
+    again:
+    ld.acquire.gpu.global.b32 $0, [$1];
+    setp.ne.b32 other, $0, $2;
+    @other bra again;
+}""")
+
+
+@gluon.jit
+def wait_until_equal(word: gl.tensor, value: gl.tensor) -> None:
+    """Spin until an int32 in global memory has been released with this value."""
+    gl.inline_asm_elementwise(SPIN, "=&r,l,r,~{memory}", [word.to(gl.int64), value], gl.int32, False, 1)

@@ -46,7 +46,8 @@ from .backward_step import (
     prefetch_row_stats,
     release_outer,
 )
-from .dq_accum import make_accum_pipeline, make_ds_pipeline, postprocess_finished_heads, zero_dq_accum
+from .dq_accum import first_dq_tile, make_accum_pipeline, make_ds_pipeline, postprocess_finished_heads
+from .dq_order import guard_dq_accum, last_tile_first
 from .epilogue import OutputRows, allocate_smem_out, store_tile
 from .long_sums import flush, plus_flushed
 from .mma import ROWS
@@ -64,6 +65,12 @@ class HeadRun(NamedTuple):
 def _heads_per_tile(schedule: Schedule, cfg: gl.constexpr) -> gl.tensor:
     """Return how many query heads the main loop runs over. Only dK and dV sum over a GQA group."""
     return schedule.heads_per_block if cfg.kv_outer else 1
+
+
+@gluon.jit
+def _find_work(index: gl.tensor, counter: gl.tensor, schedule: Schedule, params: Params, cfg: gl.constexpr) -> gl.tuple:
+    work, index = find_work(index, counter, schedule, params.seqlens, cfg)
+    return last_tile_first(work, params, cfg) if cfg.orders_dq else work, index
 
 
 @gluon.jit
@@ -96,7 +103,7 @@ def _producer(
 ) -> None:
     STATS_LAST: gl.constexpr = cfg.stages[4] < cfg.stages[3]  # The pipeline with the fewest stages is free last.
     count, work_count = 0, 0
-    work, index = find_work(first_index(counter, cfg), counter, schedule, params.seqlens, cfg)
+    work, index = _find_work(first_index(counter, cfg), counter, schedule, params, cfg)
     publish_work(work_pipeline, work_count, work)
     while work.block >= 0:
         seqlen = get_seqlen_info(params.seqlens, work.sequence)
@@ -121,7 +128,7 @@ def _producer(
                     _load_row_stats(pipes.row_stats, count, sources.row_stats, seqlen, head, start, params)
                 count += 1
         work_count += 1
-        work, index = find_work(next_index(index, counter, cfg), counter, schedule, params.seqlens, cfg)
+        work, index = _find_work(next_index(index, counter, cfg), counter, schedule, params, cfg)
         publish_work(work_pipeline, work_count, work)
     if cfg.accumulates_dq:
         exit_warps()
@@ -165,7 +172,7 @@ def _with_scratch(
     decay = gl.full([ROWS], has_flushed, gl.float32, gl.SliceLayout(1, mma.acc_layout(ROWS, gl.float16)))
     acc = function(state.acc, decay, params, WG, cfg)
     acc_dv = function(state.acc_dv, decay, params, WG, cfg, cfg.padded_dim)
-    return LoopState(state.count, acc, acc_dv, state.last_head, state.last_start, state.prefetched_stats)
+    return LoopState(state.count, acc, acc_dv, state.last_dq_tile, state.prefetched_stats)
 
 
 @gluon.jit
@@ -176,7 +183,7 @@ def _steps(
     stop: gl.tensor,
     tile: BackwardTile,
     pipes: BackwardLoads,
-    ds_pipeline: Pipeline,
+    dq_pipelines: gl.tuple,
     row_stats: RowStats,
     params: Params,
     block_lists: BlockLists,
@@ -184,11 +191,13 @@ def _steps(
     cfg: gl.constexpr,
 ) -> LoopState:
     """Run one head's steps from `first` to `stop`."""
+    first_tile = first_dq_tile(row_stats, run.head, tile.seqlen, params, cfg) if cfg.accumulates_dq else 0
     for index in range(first, stop):
         start, needs_mask = block_at(run.blocks, index, block_lists, cfg)
         ends_head = index == run.blocks.count - 1
-        step = Step(run.head, start, needs_mask, ends_head, ends_head & run.is_last)
-        state = backward_step(state, step, tile, pipes, ds_pipeline, row_stats, params, WG, cfg)
+        dq_tile = first_tile + (start.to(gl.uint32) // cfg.tile_inner).to(gl.int32)
+        step = Step(run.head, start, needs_mask, ends_head, ends_head & run.is_last, dq_tile)
+        state = backward_step(state, step, tile, pipes, dq_pipelines, row_stats.dq_accum, params, WG, cfg)
     return state
 
 
@@ -197,7 +206,7 @@ def _mainloop(
     count: gl.tensor,
     tile: BackwardTile,
     pipes: BackwardLoads,
-    ds_pipeline: Pipeline,
+    dq_pipelines: gl.tuple,
     row_stats: RowStats,
     params: Params,
     schedule: Schedule,
@@ -209,13 +218,13 @@ def _mainloop(
     dtype: gl.constexpr = pipes.inner_qk.buffers[0].dtype
     acc = mma.zeros(cfg.head_dim_chunks, dtype) if cfg.computes_dq_or_dk else ()
     acc_dv = mma.zeros(cfg.v_dim_chunks, dtype) if cfg.computes_dv else ()
-    state, released = LoopState(count, acc, acc_dv, -1, 0, prefetch_row_stats(pipes, count, False, cfg)), False
+    state, released = LoopState(count, acc, acc_dv, -1, prefetch_row_stats(pipes, count, False, cfg)), False
     for head_in_group in range(_heads_per_tile(schedule, cfg)):
         head = unsplit_head(tile.work, schedule) * schedule.heads_per_block + head_in_group
         blocks = get_block_range(tile.work, head, tile.seqlen, params, block_lists, cfg)
         blocks = part_of_range(blocks, tile.work, schedule)
         first_stats = prefetch_row_stats(pipes, state.count, blocks.count > 0, cfg)
-        state = LoopState(state.count, state.acc, state.acc_dv, state.last_head, state.last_start, first_stats)
+        state = LoopState(state.count, state.acc, state.acc_dv, state.last_dq_tile, first_stats)
         run = HeadRun(head, blocks, head_in_group == _heads_per_tile(schedule, cfg) - 1)
         if cfg.segment_steps:
             first = 0
@@ -225,12 +234,12 @@ def _mainloop(
                     state = _with_scratch(state, flush, done > cfg.segment_steps, params, WG, cfg)
                 stop = gl.minimum(first + cfg.segment_steps - done % cfg.segment_steps, blocks.count)
                 state = _steps(
-                    state, run, first, stop, tile, pipes, ds_pipeline, row_stats, params, block_lists, WG, cfg
+                    state, run, first, stop, tile, pipes, dq_pipelines, row_stats, params, block_lists, WG, cfg
                 )
                 first = stop
         else:
             state = _steps(
-                state, run, 0, blocks.count, tile, pipes, ds_pipeline, row_stats, params, block_lists, WG, cfg
+                state, run, 0, blocks.count, tile, pipes, dq_pipelines, row_stats, params, block_lists, WG, cfg
             )
         released = blocks.count > 0
     release_outer(pipes, tile, not released, cfg)  # A mask can leave the last head without a step.
@@ -255,23 +264,22 @@ def _consumer(
     WG: gl.constexpr,
 ) -> None:
     dq_or_dk, dv, smem_out = results
-    ds_pipeline, accum_pipeline = dq_pipelines
     if cfg.accumulates_dq:
         sync.pingpong_begin(WG)
     count, work_count = 0, 0
     work = next_work(work_pipeline, work_count)
     while work.block >= 0:
         tile = _begin_tile(work, work_count, pipes, row_stats, needs_max, params, schedule, WG, cfg)
-        if cfg.accumulates_dq:
-            consumer_wait(accum_pipeline, work_count)
-        state = _mainloop(count, tile, pipes, ds_pipeline, row_stats, params, schedule, block_lists, WG, cfg)
+        if cfg.accumulates_dq and not cfg.orders_dq:
+            consumer_wait(dq_pipelines[1], work_count)
+        state = _mainloop(count, tile, pipes, dq_pipelines, row_stats, params, schedule, block_lists, WG, cfg)
         rows_out = OutputRows(tile.seqlen, work.head, work.block * cfg.tile_outer + WG * ROWS)
         if cfg.saves_registers:
-            finish_dq(state, tile, pipes, dq_pipelines, row_stats, params, WG, cfg)
+            finish_dq(state, tile, pipes, dq_pipelines, row_stats.dq_accum, WG, cfg)
         if cfg.computes_dv:
             store_tile(tiles.scaled(state.acc_dv, tile.scales.out), dv, smem_out, rows_out, cfg.v_dim, WG, cfg)
         if cfg.accumulates_dq and not cfg.saves_registers:  # The other warpgroup's last dS has had time to arrive.
-            finish_dq(state, tile, pipes, dq_pipelines, row_stats, params, WG, cfg)
+            finish_dq(state, tile, pipes, dq_pipelines, row_stats.dq_accum, WG, cfg)
         if cfg.computes_dq_or_dk:
             store_tile(tiles.scaled(state.acc, params.score.scale), dq_or_dk, smem_out, rows_out, cfg.dim, WG, cfg)
         count, work_count = state.count, work_count + 1
@@ -291,6 +299,7 @@ def hopper_backward(
     dq_or_dk: TmaTensor | View,
     dv: TmaTensor | View,
     post: Postprocess,
+    turns: gl.tensor,
     counter: gl.tensor,
     params: Params,
     schedule: Schedule,
@@ -319,8 +328,8 @@ def hopper_backward(
         (pipes, work_pipeline, dq_pipelines, row_stats, needs_max, results, params, schedule, block_lists, cfg),
         _producer,
         (sources, pipes, work_pipeline, counter, params, schedule, block_lists, cfg),
-        zero_dq_accum,
-        (accum_pipeline, work_pipeline, row_stats, params, schedule, cfg),
+        guard_dq_accum,
+        (dq_pipelines, work_pipeline, turns, row_stats, params, schedule, cfg),
         postprocess_finished_heads,
         (post, row_stats, counter, params, schedule, cfg),
     )

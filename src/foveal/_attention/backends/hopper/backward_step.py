@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ...._runtime.gluon import warpgroup_barrier
 from ...auxiliary.bwd_preprocess import zero_past_end
 from ...common.mask import Positions, apply_mask
-from ...common.records import Params, RowStats
+from ...common.records import DqAccum, Params
 from ...common.scores import (
     Scales,
     apply_dropout,
@@ -69,6 +69,7 @@ class Step(NamedTuple):
     needs_mask: gl.tensor
     ends_head: gl.tensor
     ends_tile: gl.tensor
+    dq_tile: gl.tensor  # see dq_accum.py
 
 
 class LoopState(NamedTuple):
@@ -77,8 +78,7 @@ class LoopState(NamedTuple):
     count: gl.tensor  # steps taken in all work tiles, which is the count of the inner pipelines
     acc: gl.tuple  # dQ or dK
     acc_dv: gl.tuple
-    last_head: gl.tensor  # the previous step's head, or negative before a tile's first step
-    last_start: gl.tensor
+    last_dq_tile: gl.tensor  # the previous step's, or negative before a tile's first step
     prefetched_stats: gl.tuple  # the next step's lse_log2 and delta, as far as they are prefetched
 
 
@@ -197,14 +197,7 @@ def _issue_dq(
 ) -> gl.tensor:
     """Issue dQ for the previous step. Before a tile's first step the MMA reads stale data, and its result is unused."""
     keys = stage_buffers(pipes.outer_qk, tile.work_count)
-    return issue_dq_half(ds_pipeline, state.count - 1, state.last_head >= 0, keys, WG, cfg)
-
-
-@gluon.jit
-def _dq_addresses(
-    state: LoopState, tile: BackwardTile, row_stats: RowStats, params: Params, WG: gl.constexpr, cfg: gl.constexpr
-) -> gl.tensor:
-    return dq_half_addresses(row_stats, state.last_head, state.last_start, tile.seqlen, params, WG, cfg)
+    return issue_dq_half(ds_pipeline, state.count - 1, state.last_dq_tile >= 0, keys, WG, cfg)
 
 
 @gluon.jit
@@ -274,14 +267,15 @@ def backward_step(
     step: Step,
     tile: BackwardTile,
     pipes: BackwardLoads,
-    ds_pipeline: Pipeline,
-    row_stats: RowStats,
+    dq_pipelines: gl.tuple,
+    accum: DqAccum,
     params: Params,
     WG: gl.constexpr,
     cfg: gl.constexpr,
 ) -> LoopState:
     """Accumulate one inner block into dQ or dK and into dV, and add the previous block's dQ if that is fused."""
     count, acc, acc_dv = state.count, state.acc, state.acc_dv
+    ds_pipeline, accum_pipeline = dq_pipelines
     inner_qk = consumer_wait(pipes.inner_qk, count)
     if cfg.accumulates_dq:
         sync.pingpong_sync(WG)
@@ -305,14 +299,16 @@ def backward_step(
         consumer_release(pipes.row_stats, count, SYNCED=True)
     if cfg.accumulates_dq:
         store_ds(ds_pipeline, count, ds, WG)
-        early = None if cfg.saves_registers else _dq_addresses(state, tile, row_stats, params, WG, cfg)
+        early = None if cfg.saves_registers else dq_half_addresses(accum, state.last_dq_tile, WG, cfg)
         dq_half = warpgroup_mma_wait(len(acc) + len(acc_dv), deps=[pending_dq])
         fence_async_shared()  # After the atomics, the fence would wait for them.
-        if state.last_head >= 0:
-            addresses = _dq_addresses(state, tile, row_stats, params, WG, cfg) if cfg.saves_registers else early
+        if state.last_dq_tile >= 0:
+            addresses = dq_half_addresses(accum, state.last_dq_tile, WG, cfg) if cfg.saves_registers else early
             accumulate_dq_half(dq_half, addresses)
         warpgroup_barrier()
         producer_commit(ds_pipeline, count, SYNCED=True)
+        if cfg.orders_dq:
+            producer_commit(accum_pipeline, count - 1, state.last_dq_tile >= 0, SYNCED=True)
         if cfg.saves_registers:
             consumer_release(pipes.row_stats, count, SYNCED=True)
     next_stats = prefetch_row_stats(pipes, count + 1, not step.ends_head, cfg)
@@ -323,7 +319,10 @@ def backward_step(
     if cfg.computes_dq_or_dk:
         acc = mma.wait(pending_acc)
     consumer_release(pipes.inner_qk, count, SYNCED=True)
-    return LoopState(count + 1, acc, acc_dv, step.head, step.start, next_stats)
+    count += 1
+    if params.local.right is not None:  # Triton 3.9 would derive it from the step, outside the uniform registers.
+        count = sync.no_hoist(count)
+    return LoopState(count, acc, acc_dv, step.dq_tile, next_stats)
 
 
 @gluon.jit
@@ -332,8 +331,7 @@ def finish_dq(
     tile: BackwardTile,
     pipes: BackwardLoads,
     dq_pipelines: gl.tuple,
-    row_stats: RowStats,
-    params: Params,
+    accum: DqAccum,
     WG: gl.constexpr,
     cfg: gl.constexpr,
 ) -> None:
@@ -341,7 +339,10 @@ def finish_dq(
     ds_pipeline, accum_pipeline = dq_pipelines
     dq_half = warpgroup_mma_wait(0, deps=[_issue_dq(state, tile, pipes, ds_pipeline, WG, cfg)])
     consumer_release(pipes.outer_qk, tile.work_count)
-    if state.last_head >= 0:
-        accumulate_dq_half(dq_half, _dq_addresses(state, tile, row_stats, params, WG, cfg))
+    if state.last_dq_tile >= 0:
+        accumulate_dq_half(dq_half, dq_half_addresses(accum, state.last_dq_tile, WG, cfg))
     warpgroup_barrier()
-    consumer_release(accum_pipeline, tile.work_count)
+    if cfg.orders_dq:
+        producer_commit(accum_pipeline, state.count - 1, state.last_dq_tile >= 0)
+    else:
+        consumer_release(accum_pipeline, tile.work_count)

@@ -97,14 +97,6 @@ def _numbers(lists: RowLists, first: gl.tensor, length: gl.tensor, layout: gl.co
 
 
 @gluon.jit
-def _issue_nt(a: gl.tuple, b: gl.tuple) -> gl.tensor:
-    acc = _zeros(ROWS)
-    for i in gl.static_range(len(a)):
-        acc = warpgroup_mma(a[i], b[i].permute((1, 0)), acc, use_acc=i > 0, is_async=True)
-    return acc
-
-
-@gluon.jit
 def _issue_tn(a: gl.shared_memory_descriptor, b: gl.shared_memory_descriptor) -> gl.tensor:
     return warpgroup_mma(a.permute((1, 0)), b, _zeros(b.shape[1]), use_acc=False, is_async=True)
 
@@ -176,7 +168,7 @@ def hopper_chosen_backward(
         warpgroup_barrier()
         queries, douts, keys = _tile(smem_q), _tile(smem_dout), _tile(smem_k)
         smem_p, smem_ds = _tile(smem_scores)
-        pending_s, pending_dp = _issue_nt(queries, keys), _issue_nt(douts, keys)
+        pending_s, pending_dp = mma.issue_ss(queries, keys, None, SCORES), mma.issue_ss(douts, keys, None, SCORES)
         acc_s = warpgroup_mma_wait(len(douts), deps=[pending_s])
         scores = compute_scores(acc_s, False, None, seqlen, scales, params, cfg)
         p = gl.where(counted, recompute_p(scores.final - row_max, lse_log2, scales, cfg), 0.0)

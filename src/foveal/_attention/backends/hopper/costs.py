@@ -1,8 +1,8 @@
-"""A model of the forward kernel's time on an H100, which chooses the tiles for short rows.
+"""A model of the forward kernel's time on an H100, which chooses the tiles for short rows and for few waves.
 
 A call runs in waves of tiles. Each tile takes a fixed time, and a time for each block of keys that it visits. Large
 tiles visit a key faster, but they leave more rows empty and mask more scores. Small thread blocks that share an SM hide
-each other's fixed time.
+each other's fixed time. But each of them loads the keys anew, and TMA is slow on a head that it has to pad.
 
 The times are a least-squares fit to calls of 64 to 2,048 tokens: full, causal, windowed, packed and cross-attention.
 """
@@ -29,26 +29,38 @@ class Cost(NamedTuple):
 
 # By the largest padded head dim that an entry serves.
 COSTS = {
-    32: {Tiling(1, 64, 3): Cost(1590, 625), Tiling(3, 128): Cost(3020, 1150)},
-    64: {Tiling(1, 64, 3): Cost(2300, 680), Tiling(3, 128): Cost(2970, 1270)},
+    32: {Tiling(1, 64, 3): Cost(1590, 625), Tiling(2, 128): Cost(1900, 890), Tiling(3, 128): Cost(3020, 1150)},
+    64: {Tiling(1, 64, 3): Cost(2300, 680), Tiling(2, 128): Cost(2100, 1000), Tiling(3, 128): Cost(2970, 1270)},
     96: {Tiling(1, 64, 2): Cost(2520, 620), Tiling(2, 64): Cost(1990, 665), Tiling(3, 64): Cost(3010, 805),
          Tiling(2, 128): Cost(2560, 1145)},
     128: {Tiling(1, 64, 2): Cost(3230, 680), Tiling(2, 64): Cost(2950, 620), Tiling(2, 128): Cost(3160, 1195)},
     192: {Tiling(1, 64): Cost(2180, 510), Tiling(2, 64): Cost(3680, 880)},
     256: {Tiling(1, 64): Cost(3330, 715), Tiling(2, 64): Cost(6610, 1060)},
 }  # fmt: skip
+# The picoseconds in which TMA loads a channel of K and of V, if a padded head is a multiple of 32 bytes, or is not.
+ALIGNED_LOAD, UNALIGNED_LOAD = 63, 108
+LOAD_OVERHEAD = 16  # channels
 
 
 def fastest_tiling(padded_dim: int, pack_gqa: int, operands: Operands, options: Options, device: Device) -> Tiling:
+    load = _picoseconds_to_load_a_key(int(operands.k.shape[3]), padded_dim)
     costs = next(entry for widest, entry in COSTS.items() if padded_dim <= widest)
 
     def time(tiling: Tiling) -> int:
         tokens, (fixed, step) = 64 * tiling.warpgroups // pack_gqa, costs[tiling]
+        step = max(step, tiling.blocks_per_sm * tiling.keys * load // 1000)
         tiles = _tiles_of_a_head(tokens, operands) * (operands.q.shape[2] // pack_gqa)
         waves = cdiv(tiles, tiling.blocks_per_sm * device.multiprocessors)
         return waves * (fixed + step * _keys_visited(tokens, tiling.keys, operands, options) // tiling.keys)
 
     return min(costs, key=time)
+
+
+def _picoseconds_to_load_a_key(dim: int, padded_dim: int) -> int:
+    """Return 0 for a head that needs no padding, whose loads the steps' own times include."""
+    if dim % 32 == 0:
+        return 0
+    return (padded_dim + LOAD_OVERHEAD) * (UNALIGNED_LOAD if dim % 16 else ALIGNED_LOAD)
 
 
 def _tiles_of_a_head(tokens: int, operands: Operands) -> int:

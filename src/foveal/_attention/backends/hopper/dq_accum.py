@@ -30,6 +30,7 @@ from ..gluon.scheduler import next_work
 from ..gluon.sync import acquire_fence, address_of, exit_warps, no_hoist, reduce_add, sleep
 from . import mma
 from .mma import ROWS
+from .tuning import HopperConfig
 
 STRIPS = gl.constexpr(gl.BlockedLayout([1, 4], [1, 32], [4, 1], [1, 0]))  # Each warp has one.
 RUN = gl.constexpr(128)  # values that a warp adds at a time
@@ -44,9 +45,10 @@ def make_ds_pipeline(dtype: gl.constexpr, cfg: gl.constexpr) -> Pipeline:
     """Allocate two stages of dS^T, (keys, queries), which both warpgroups fill.
 
     A warpgroup commits a stage only after it has finished reading the other, so no empty barriers are needed.
+    With `orders_dq`, a stage is full only once its turn has come as well.
     """
     ds = gl.allocate_shared_memory(dtype, [2, cfg.tile_outer, cfg.tile_inner], gl.NVMMASharedLayout(128, 16, rank=2))
-    return make_pipeline((ds,), 2, 0)
+    return make_pipeline((ds,), 2 + cfg.orders_dq, 0)
 
 
 @gluon.jit
@@ -71,28 +73,26 @@ def store_ds(ds_pipeline: Pipeline, count: gl.tensor, ds: gl.tensor, WG: gl.cons
 
 
 @gluon.jit
-def dq_half_addresses(
-    row_stats: RowStats,
-    head: gl.tensor,
-    start: gl.tensor,
-    seqlen: SeqlenInfo,
-    params: Params,
-    WG: gl.constexpr,
-    cfg: gl.constexpr,
-) -> gl.tensor:
-    """Return, in the shape of its strips, where each thread's part of `issue_dq_half`'s result begins.
+def first_dq_tile(row_stats: RowStats, head: gl.tensor, seqlen: SeqlenInfo, params: Params, cfg: gl.constexpr) -> int:
+    """Return the number of a head's first dQ tile. Those are the accumulator's rows, cut as the steps are."""
+    return dq_accum_blocks(row_stats, head, seqlen, params)[0] * (STATS_PADDING // cfg.tile_inner)
 
-    `start` is the step's first query.
-    """
+
+@gluon.jit
+def dq_tile_pointer(accum: DqAccum, dq_tile: gl.tensor, cfg: gl.constexpr) -> gl.tensor:
+    return accum.base + dq_tile.to(gl.int64) * (cfg.tile_inner * cfg.padded_dim)
+
+
+@gluon.jit
+def dq_half_addresses(accum: DqAccum, dq_tile: gl.tensor, WG: gl.constexpr, cfg: gl.constexpr) -> gl.tensor:
+    """Return, in the shape of its strips, where each thread's part of `issue_dq_half`'s result begins."""
     CHUNKS: gl.constexpr = cfg.head_dim_chunks if len(cfg.head_dim_chunks) == 2 else (64, 64)
-    row, column = (start + WG * ROWS, 0) if cfg.tile_inner > ROWS else (start, WG * CHUNKS[0])
+    HALF: gl.constexpr = ROWS * cfg.padded_dim if cfg.tile_inner > ROWS else CHUNKS[0] * STRIP
     WIDTH: gl.constexpr = cfg.head_dim_chunks[0] if cfg.tile_inner > ROWS else CHUNKS[WG]
-    block, _ = dq_accum_blocks(row_stats, head, seqlen, params)
     warps = gl.arange(0, ROWS // STRIP, gl.SliceLayout(1, STRIPS))
     rows = STRIP * (no_hoist(warps) if cfg.saves_registers else warps)[:, None]
     lanes = gl.arange(0, STRIP * WIDTH, gl.SliceLayout(0, STRIPS))[None, :] & (RUN - 4)
-    first = dq_accum_pointers(row_stats.dq_accum, block, row, cfg) + column * STRIP
-    return address_of(first + (rows * cfg.padded_dim + lanes))
+    return address_of(dq_tile_pointer(accum, dq_tile, cfg) + WG * HALF + (rows * cfg.padded_dim + lanes))
 
 
 @gluon.jit
@@ -115,10 +115,12 @@ ZEROS = gl.constexpr(1024)  # stored in each iteration
 FLAGS = gl.constexpr(128)  # checked at once
 
 
-def plan_dq_accum(plan: Plan, operands: Operands, cfg: Config, schedule: Schedule, thread_blocks: int) -> DqAccum:
+def plan_dq_accum(plan: Plan, operands: Operands, cfg: HopperConfig, schedule: Schedule, thread_blocks: int) -> DqAccum:
     """Allocate the accumulator. The blocks that the first wave of `schedule` needs are zeroed before the kernel."""
     one_more_head = 0 if operands.cu_seqlens_k is not None else schedule.tiles
     accum = allocate_dq_accum(plan, operands, cfg)
+    if cfg.orders_dq:
+        return accum._replace(prezeroed=0)
     prezeroed = cdiv(accum.blocks * (thread_blocks + one_more_head), maximum(schedule.total, 1))
     return accum._replace(prezeroed=minimum(prezeroed, accum.blocks))
 
@@ -128,8 +130,17 @@ def make_accum_pipeline(cfg: gl.constexpr) -> Pipeline:
     """Make the pipeline that guards the dQ accumulator.
 
     A work tile's stage is full once its blocks are zeroed, and empty once the consumers have added their last.
+    With `orders_dq` each step has a stage instead, which is full once the consumers have added its dQ.
     """
-    return make_pipeline((), 1, cfg.warpgroups, 2)
+    return make_pipeline((), cfg.warpgroups, 0, 2) if cfg.orders_dq else make_pipeline((), 1, cfg.warpgroups, 2)
+
+
+@gluon.jit
+def zero_rows(first: gl.tensor, COUNT: gl.constexpr, cfg: gl.constexpr) -> None:
+    pointers = first + gl.arange(0, ZEROS, WARP)
+    for offset in range(0, COUNT * cfg.padded_dim, ZEROS):
+        gl.store(pointers + offset, 0.0)
+    warpgroup_barrier()
 
 
 @gluon.jit
@@ -137,10 +148,7 @@ def _zero_next_block(accum: DqAccum, cfg: gl.constexpr) -> None:
     if gl.load(accum.next_to_zero, volatile=True) < accum.blocks:
         block = gl.atomic_add(accum.next_to_zero, 1, sem="relaxed")
         if block < accum.blocks:
-            pointers = dq_accum_pointers(accum, block, 0, cfg) + gl.arange(0, ZEROS, WARP)
-            for offset in range(0, STATS_PADDING * cfg.padded_dim, ZEROS):
-                gl.store(pointers + offset, 0.0)
-            warpgroup_barrier()
+            zero_rows(dq_accum_pointers(accum, block, 0, cfg), STATS_PADDING, cfg)
             gl.atomic_xchg(accum.is_zeroed + block, 1, sem="release")
 
 

@@ -221,10 +221,10 @@ def dequantise(
     work = next_work(work_pipeline, work_count)
     while work.block >= 0:
         for _ in range(get_forward_tile(work, 0, params, table, block_lists, cfg).steps):
-            if cfg.latent:  # See latent.py.
+            if cfg.v_first:
                 _widen_stage(narrow.v, wide.v, count)
             _widen_stage(narrow.k, wide.k, count)
-            if not cfg.latent:
+            if not cfg.v_first:
                 _widen_stage(narrow.v, wide.v, count)
             count += 1
         work_count += 1

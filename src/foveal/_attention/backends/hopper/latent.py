@@ -21,6 +21,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from ...._runtime.gluon import warp_specialize, warpgroup_barrier
+from ...common.params import with_chunks_up_to
 from ...common.records import BlockLists, Config, Params, RowOutputs, View, WorkTable
 from ...common.scores import LOG2E, apply_dropout
 from ...common.softmax import exact_scale_log2, init_softmax
@@ -59,11 +60,7 @@ def with_halves(base: Config, operands: Operands, options: Options) -> Config:
     halves = base.v_dim_chunks if len(base.v_dim_chunks) == 2 else (base.v_dim_chunks[0] // 2,) * 2
     if halves[0] != halves[1] and has_very_long_rows(operands, options):  # Their scratch must be equally wide.
         halves = halves[0], halves[0]
-    return replace(base, head_dim_chunks=_cut(base.head_dim_chunks, widest), v_dim_chunks=_cut(halves, widest))
-
-
-def _cut(chunks: tuple[int, ...], widest: int) -> tuple[int, ...]:
-    return tuple(min(chunk, widest) for chunk in chunks for _ in range(0, chunk, widest))
+    return with_chunks_up_to(widest, replace(base, v_dim_chunks=halves))
 
 
 @gluon.jit
@@ -94,7 +91,7 @@ def _send(p_pipeline: Pipeline, count: gl.tensor, factors: gl.tensor, p: gl.tens
 def _issue_qk(count: gl.tensor, tile: ForwardTile, pipes: ForwardPipelines, cfg: gl.constexpr) -> gl.tensor:
     """Start with the part of a latent that is filled first. Other keys are summed as a 16-bit latent is."""
     q = stage_buffers(pipes.q, tile.q_count)
-    if cfg.dequantises:
+    if cfg.v_first:
         pending = mma.issue_ss(q[: cfg.half], consumer_wait(pipes.v, count))
         pending = mma.issue_ss(q[cfg.half :], consumer_wait(pipes.k, count), pending)
     elif cfg.latent:

@@ -78,13 +78,14 @@ def pinned(values: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def issue_ss(a: gl.tuple, b: gl.tuple, addend: gl.tensor = None) -> gl.tensor:
+def issue_ss(a: gl.tuple, b: gl.tuple, addend: gl.tensor = None, LAYOUT: gl.constexpr = None) -> gl.tensor:
     """Issue addend + a @ b^T, from tiles of (64, dim) and (N, dim) in shared memory. The (64, N) result is pending.
 
     `a` stays in shared memory because ptxas 12.8 can overwrite an operand that is kept in registers round a loop.
     """
     N: gl.constexpr = b[0].shape[0]
-    acc = gl.zeros([ROWS, N], gl.float32, acc_layout(N, b[0].dtype)) if addend is None else addend
+    RESULT: gl.constexpr = acc_layout(N, b[0].dtype) if LAYOUT is None else LAYOUT
+    acc = gl.zeros([ROWS, N], gl.float32, RESULT) if addend is None else addend
     for i in gl.static_range(len(a)):
         acc = warpgroup_mma(a[i], b[i].permute((1, 0)), acc, use_acc=i > 0 or addend is not None, is_async=True)
     return acc

@@ -45,6 +45,7 @@ from .backward import hopper_backward
 from .backward_step import BackwardLoads
 from .chosen_backward import backward_over_lists
 from .dq_accum import ds_pipeline_bytes, plan_dq_accum
+from .dq_order import plan_turns
 from .epilogue import output_tensor, smem_out_bytes
 from .forward import hopper_forward
 from .fp8 import WIDE_STAGES, plan_transpose_v
@@ -101,13 +102,14 @@ def backward(
     flags = Flags(needs_max, int(is_reset))
     heads_per_block = dkv_heads_per_block(operands, options, plan.device, passes[-1])
     dq = allocate_dq(plan, operands, splits[0])
-    dq_accum, post = None, None
+    dq_accum, post, turns = None, None, None
     if passes[0].accumulates_dq:
         passes[0] = replace(passes[0], postprocess=postprocess_config(base))
         schedule = make_schedule(operands, passes[0], heads_per_block)
         thread_blocks = _thread_blocks(schedule, options, plan.device)
         dq_accum = plan_dq_accum(plan, operands, passes[0], schedule, thread_blocks)
         post = make_postprocess(plan, operands, dq, base, thread_blocks)
+        turns = plan_turns(plan, dq_accum, passes[0]) if passes[0].orders_dq else None
     row_stats, dsink = plan_bwd_preprocess(plan, operands, inputs, params, base, dq_accum, flags)
     dk, dv = allocate_dk_dv(plan, operands, heads_per_block, splits[-1])
     plan_fill_padding(plan, params, dq)
@@ -122,7 +124,8 @@ def backward(
             cfg = with_segments(cfg, operands)
         dq_or_dk = output_tensor(dk if cfg.kv_outer else dq, cfg.head_dim_chunks, cfg)
         dv_out = output_tensor(dv, cfg.v_dim_chunks, cfg) if cfg.computes_dv else ()
-        arguments = (sources, row_stats, needs_max, dq_or_dk, dv_out, post if cfg.accumulates_dq else None)
+        of_dq_accum = (post, turns) if cfg.accumulates_dq else (None, None)
+        arguments = (sources, row_stats, needs_max, dq_or_dk, dv_out, *of_dq_accum)
         _launch(plan, hopper_backward, arguments, operands, options, own, cfg, heads_per_block, counter, parts)
     if post is not None:
         plan_dq_postprocess(plan, post, row_stats, params, base, vectors=True)
@@ -159,6 +162,8 @@ def _launch(
 ) -> None:
     """Launch a persistent kernel, with no more thread blocks than the SMs hold at once."""
     schedule = swizzled_schedule(operands, options, plan.device, cfg, heads_per_block if cfg.kv_outer else cfg.pack_gqa)
+    if cfg.orders_dq:
+        schedule = tuning.staggered(schedule, operands, options, plan.device, cfg)
     block_lists = plan_block_lists(plan, operands, options, params, schedule, cfg)
     schedule = with_splits(schedule, splits)
     blocks = _thread_blocks(schedule, options, plan.device, cfg.blocks_per_sm)

@@ -95,14 +95,14 @@ def producer(
             if params.seqlens.page_table is not None:
                 ahead = block_of(tile, gl.minimum(step + 1, tile.steps - 1), block_lists, cfg)[0]
                 pages = find_pages(ahead, tile.seqlen, params, cfg)
-            if cfg.latent and cfg.dequantises:  # See latent.py.
+            if cfg.v_first:
                 _load_v(pipes, count, sources, block, params, cfg)
             load_block(pipes.k, count, sources.k, block, params.seqlens, cfg.dim, cfg)
             if cfg.staged_bias:
                 first = first_row(tile.work, 0, cfg)
                 load_bias(pipes.bias, count, sources.bias, tile.seqlen, tile.work.head, first, block.start, False)
             if cfg.serving:
-                if not (cfg.latent and cfg.dequantises):
+                if not cfg.v_first:
                     _load_v(pipes, count, sources, block, params, cfg)
                 if step == 0:  # Q may have a single stage, which the previous tile holds to its end.
                     _load_q(pipes.q, sources.q, tile, cfg)

@@ -3,23 +3,24 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ...._runtime import Device, KernelTooLargeError, gcd, maximum, triton_version
+from ...._runtime import Device, KernelTooLargeError, cdiv, gcd, maximum
 from ...auxiliary.dq_postprocess import may_accumulate_dq
 from ...common.params import with_branching_score_mod
-from ...common.records import Config
-from ...common.tile_scheduler import inner_splits, make_schedule
+from ...common.records import Config, Schedule
+from ...common.tile_scheduler import dkv_heads_per_block, inner_splits, make_schedule
 from ...heuristics import (
     decoding_rows,
     has_narrow_window,
     is_serving,
     loads_per_score,
+    longest_rows,
     longest_sequence,
     shares_large_bias,
     typical_keys_seen,
     wastes_large_tiles,
 )
 from ...mods.graph import parse
-from ...problem import FP8, UNBOUNDED, Operands, Options, has_mask
+from ...problem import FP8, UNBOUNDED, Operands, Options, has_mask, has_very_long_rows
 from .costs import Tiling, fastest_tiling
 from .support import is_latent, is_wide
 
@@ -30,7 +31,11 @@ SHORT_ROWS = 256  # keys
 LONG_ROWS = 1024  # keys seen, from which a third warpgroup pays at dim 64, and so does accumulating dQ
 LONG_TILES = 2048  # keys, from which the launch that resets a tile counter is under 2% of a call
 MODELLED_ROWS = 2048  # keys, from which the largest tiles win
+FEW_WAVES = 6  # of equal tiles, the last of which may leave so many SMs idle that smaller tiles win
 MOST_PACKED_HEADS = 16
+ORDERED_WAVES = 4  # of tiles, from which a fixed order for dQ makes up for their staggered start and end
+# How long after a key tile the next should start, so as not to wait for its turn at dQ. A causal mask adds two steps.
+HALF_STEPS_APART, CAUSAL_HALF_STEPS_APART = 5, 3
 SHORT_SCORE_MOD = 12  # operations for each score, beyond which a tile of 128 keys spills
 SHORT_MASK_MOD = 8
 HEADROOM = 6.0  # as a power of two, by which P may exceed 1. With `max_offset`, it stays within fp16.
@@ -53,14 +58,16 @@ class HopperConfig(Config):
     has_all_pages: bool = False  # see one_token_pages.py
     gathers_kv: bool = False  # see kv_loader.py
     dequantises: bool = False  # see fp8.py
-    wide: bool = False  # this and the next four: see latent.py
+    wide: bool = False  # this and the next five: see latent.py
     half: int = 0  # of V's chunks
     latent: bool = False
     holds_back: bool = False
+    v_first: bool = False
     headroom: float = 0.0
     computes_dq_or_dk: bool = False  # dK if `kv_outer`, and otherwise dQ
     computes_dv: bool = False
     accumulates_dq: bool = False  # see dq_accum.py
+    orders_dq: bool = False  # see dq_order.py
     postprocess: Config | None = None  # of the tiles in dq_accum.py
     saves_registers: bool = False  # in accumulating dQ, nothing is done early if ptxas would spill for it
     exp_overlaps_dp: bool = False  # P's exponentials are taken while the tensor cores compute dP
@@ -128,7 +135,7 @@ def _forward_tiling(
     tiling = _large_tiling(cfg, operands, options, staged_bias)
     if make_schedule(operands, replace(cfg, tile_outer=64)).total <= device.multiprocessors:
         return tiling._replace(warpgroups=1), 1
-    if _is_modelled(operands, options):
+    if _is_modelled(cfg, operands, options, device):
         group = 1 if operands.mask is not None else gcd(operands.q.shape[2] // operands.k.shape[2], MOST_PACKED_HEADS)
         dim = min(cfg.max_padded_dim, 128) if _holds_128_keys(cfg) else cfg.max_padded_dim
         return fastest_tiling(dim, int(group), operands, options, device), int(group)
@@ -139,15 +146,20 @@ def _forward_tiling(
     return tiling._replace(keys=64) if _has_short_rows(cfg, operands, options) else tiling, 1
 
 
-def _is_modelled(operands: Operands, options: Options) -> bool:
-    """Return whether the rows are short, and nothing but a mask of the keys adds to a step's time and its registers."""
+def _is_modelled(cfg: Config, operands: Operands, options: Options, device: Device) -> bool:
+    """Return whether the largest tiles may lose, and nothing but a mask of the keys adds to a step's time."""
     adds_to_scores = operands.bias is not None or operands.alibi_slopes is not None or loads_per_score(operands)
     if adds_to_scores or options.softcap or options.score_mod or options.has_mask_function or options.dropout_p:
         return False
     if operands.q.dtype == FP8 or options.shares_gpu or options.batch_invariant:
         return False
     has_window = UNBOUNDED not in (options.left, options.right) and options.left + options.right < MODELLED_ROWS
-    return has_window or longest_sequence(operands, options) < MODELLED_ROWS
+    if has_window or longest_sequence(operands, options) < MODELLED_ROWS:
+        return True
+    if options.right != UNBOUNDED or operands.ragged or has_mask(operands, options):  # The tiles differ in length.
+        return False
+    tiles = make_schedule(operands, replace(cfg, tile_outer=128)).total
+    return tiles <= FEW_WAVES * device.multiprocessors and not has_very_long_rows(operands, options)
 
 
 def _only_adds_a_bias(cfg: Config, operands: Operands, options: Options) -> bool:
@@ -183,6 +195,7 @@ def serving_config(base: Config, operands: Operands, options: Options) -> Hopper
         half=len(base.v_dim_chunks) // 2 if wide else 0,
         latent=is_latent(operands),
         holds_back=is_latent(operands) and not dequantises,
+        v_first=is_latent(operands) and dequantises,
         headroom=HEADROOM if wide and not options.max_scores else 0.0,
         shares_gpu=options.shares_gpu,
     )
@@ -288,7 +301,9 @@ def backward_passes(
         dkv_pass = replace(dkv_pass, computes_dv=False)
     # Wider tiles leave dS no room, and the roles that finish dQ count whole tiles.
     may_accumulate = cfg.max_padded_dim <= 192 and inner_splits(operands, options, device, dkv_pass) == 1
-    if may_accumulate and _dq_accumulation_pays(operands, options):
+    if may_accumulate and options.deterministic:
+        may_accumulate = _dq_order_pays(dkv_pass, operands, options, device)
+    if may_accumulate and _dq_accumulation_pays(operands, options._replace(deterministic=False)):
         dkv_pass = _with_dq_accumulation(dkv_pass, options, has_spare_registers)
     # dK and dV share the epilogue's buffer.
     dkv_pass = replace(dkv_pass, use_tma_store=cfg.use_tma_store and dkv_pass.head_dim_chunks == dkv_pass.v_dim_chunks)
@@ -312,22 +327,48 @@ def _dq_accumulation_pays(operands: Operands, options: Options) -> bool:
     )
 
 
+def _dq_order_pays(cfg: HopperConfig, operands: Operands, options: Options, device: Device) -> bool:
+    """Return whether dQ can be added in a fixed order, and there are enough tiles that they seldom wait for a turn."""
+    skips_blocks = options.left != UNBOUNDED or options.chunk or has_mask(operands, options)
+    if skips_blocks or options.batch_invariant or cfg.head_dim_chunks[0] < 64:
+        return False
+    if typical_keys_seen(operands, options) < LONG_ROWS:
+        return False
+    schedule = make_schedule(operands, cfg, dkv_heads_per_block(operands, options, device, cfg))
+    has_heads = schedule.total // schedule.tiles >= _staggered_heads(schedule, operands, options, device, cfg)
+    return bool(has_heads and schedule.total >= ORDERED_WAVES * device.multiprocessors)
+
+
+def _staggered_heads(schedule: Schedule, operands: Operands, options: Options, device: Device, cfg: Config) -> int:
+    """Return how many heads must alternate for each one's tiles to start far enough apart. More would miss the L2."""
+    half_steps = HALF_STEPS_APART if options.right == UNBOUNDED else CAUSAL_HALF_STEPS_APART
+    rows = longest_rows(operands, options, kv_outer=False) * schedule.heads_per_block
+    return cdiv(half_steps * cfg.tile_inner // 2 * device.multiprocessors, maximum(rows, 1))
+
+
+def staggered(schedule: Schedule, operands: Operands, options: Options, device: Device, cfg: Config) -> Schedule:
+    """Return the order of the tiles for `orders_dq`. The last section takes the heads that are left over as well."""
+    section = _staggered_heads(schedule, operands, options, device, cfg)
+    whole_sections = maximum(schedule.total // schedule.tiles // section - 1, 0)
+    return schedule._replace(l2_swizzle=section, swizzled_heads=whole_sections * section, batch_minor=0)
+
+
 def _with_dq_accumulation(cfg: HopperConfig, options: Options, has_spare_registers: bool) -> HopperConfig:
     """Have the dK/dV kernel compute dQ too, if it can.
 
     Each warpgroup computes half of dQ. If a step has only 64 queries, the head dim must split in two.
     """
     chunks = (32, 32) if cfg.tile_inner == 64 and cfg.head_dim_chunks == (64,) else cfg.head_dim_chunks
-    # Under Triton 3.9, saving registers in a causal step adds spills.
-    backfires = options.right != UNBOUNDED and (triton_version() or (0, 0)) >= (3, 9)
+    overlaps = has_spare_registers and len(chunks) == 1 and cfg.fused_exp and not options.has_mask_function
     return replace(
         cfg,
         accumulates_dq=True,
         other_warps=(1, 1, 2),
-        saves_registers=bool(options.score_mod) or (cfg.tile_inner > 64 and not backfires),
+        saves_registers=bool(options.score_mod) or cfg.tile_inner > 64,
         head_dim_chunks=chunks,
         prefetched_stats=min(cfg.prefetched_stats, 1) if len(chunks) == 1 else 0,
-        exp_overlaps_dp=has_spare_registers and len(chunks) == 1 and cfg.fused_exp and not options.has_mask_function,
+        exp_overlaps_dp=overlaps and not (options.deterministic and cfg.tile_inner > 64),  # That would spill.
+        orders_dq=options.deterministic,
     )
 
 
