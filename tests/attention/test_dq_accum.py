@@ -4,8 +4,10 @@ It begins only after the first wave of tiles. A margin that leaves a few thread 
 A deterministic call's tiles add to the accumulator in a fixed order, whatever thread blocks run them.
 """
 
+import contextlib
 import itertools
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -79,13 +81,20 @@ def test_gradients_where_a_tile_spans_a_group(target):
     target.check(*target.qkv(4, 300, 2200, 32, 128, kv_heads=8))
 
 
+@contextlib.contextmanager
+def ordering_any_size():
+    clear_caches()
+    try:
+        with mock.patch.multiple(tuning, ORDERED_WAVES=0, _staggered_heads=lambda *_: 2):
+            yield
+    finally:
+        clear_caches()
+
+
 @pytest.fixture
-def any_size_is_ordered(monkeypatch):
-    monkeypatch.setattr(tuning, "ORDERED_WAVES", 0)
-    monkeypatch.setattr(tuning, "_staggered_heads", lambda *_: 2)
-    clear_caches()
-    yield
-    clear_caches()
+def any_size_is_ordered():
+    with ordering_any_size():
+        yield
 
 
 def is_ordered(q, k, v, **options):

@@ -81,6 +81,10 @@ def check_against_rows(target, name, length=150):
     tree = foveal.PrefixTree(
         ids, torch.arange(length, device=ids.device) < target.integers(150, 9, 130, 150, 77)[:, None]
     )
+    check_tree(target, tree, name)
+
+
+def check_tree(target, tree, name):
     nodes, options = tree.input_ids.shape[1], options_of(name, target.device) | {"causal": True}
     q, k, v = target.qkv(1, nodes, nodes, 2, 16 if target.device == "cpu" else 64, kv_heads=1)
     v, dout = v + 1, torch.randn_like(q)

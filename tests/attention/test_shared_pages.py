@@ -22,6 +22,10 @@ ANYWHERE = on(INTERPRETER, *SERVING)
 
 @pytest.fixture(autouse=True)
 def _small_calls_share(monkeypatch):
+    let_small_calls_share(monkeypatch)
+
+
+def let_small_calls_share(monkeypatch):
     limits = {"FEWEST_SEQUENCES": 2, "SMALLEST_CALL": 0, "LEAST_SAVED": 1.0, "SHORTEST_SEGMENT": 64}
     for name, limit in limits.items():
         monkeypatch.setattr(shared_pages, name, limit)

@@ -5,6 +5,7 @@ A function here takes a seeded `random.Random`, a target, and the settings that 
 
 import math
 
+import pytest
 import torch
 
 import foveal
@@ -12,6 +13,7 @@ from foveal.testing import assert_accurate, assert_attention_accurate, paged_cac
 from foveal.testing._accuracy import rounding_floor
 
 from ..attention import mods
+from ..attention import test_prefix_tree as trees
 from ..attention import test_serving as serving
 from ..attention.cases import Size, build, random_lists
 from ..attention.derivatives import assert_derivatives_accurate
@@ -79,6 +81,65 @@ def attention(rng, target, variant):
     target.check(*(draw_view(rng, t) for t in (q, k, draw_mean(rng, v))), backward=variant.trains, **options)
 
 
+def short_sequences(rng, target, variant):
+    """Of up to two tiles each way, and now and then so many that a thread block takes a run of them."""
+    queries, keys = (rng.randint(2, most) | 1 for most in [rng.choice([15, 31, 127])] * 2)
+    reaches = [rng.randint(0, keys) for _ in range(3)]
+    align, batch = rng.choice(["bottom_right", "top_left"]), rng.choice([2, 5, 300 if variant.layout == "dense" else 7])
+    size = Size(queries, keys, *reaches, rng.randint(1, 150), align, batch)
+    q, k, v, options = build(variant, size, target.device)
+    target.check(q, k, draw_mean(rng, v), through_lse=rng.random() < 0.5, **options)
+
+
+def ordered_dq(rng, target, variant):
+    """Rows so long that a deterministic call adds dQ in order. Some queries see no key, and some keys no query."""
+    from ..attention.test_dq_accum import ordering_any_size
+
+    queries, keys = 2049 + 2 * draw_length(rng, 600), 2049 + 2 * draw_length(rng, 600)
+    size = Size(queries, keys, 0, 0, 0, 0, rng.choice(["bottom_right", "top_left"]), rng.randint(2, 3))
+    q, k, v, options = build(variant, size, target.device)
+    with ordering_any_size():
+        target.check(q, k, draw_mean(rng, v), sm_margin=rng.choice([0, 100, 129]), **options)
+
+
+def key_masks(rng, target, is_additive):
+    """Masks that pad on the right or on the left, and now and then have a hole."""
+    from ..attention.test_padding_masks import check_unlearned
+
+    batch, queries, keys = rng.randint(2, 5), 65 + draw_length(rng, 400), (130 + draw_length(rng, 120)) | 1
+    q, k, v = target.qkv(batch, queries, keys, 4)
+    visible = torch.zeros(batch, 1, 1, keys, dtype=torch.bool, device=target.device)
+    for row in visible:
+        row[..., rng.choice([0, 0, draw_length(rng, keys)]) : draw_length(rng, keys)] = True
+        row[..., rng.randrange(keys)] &= rng.random() < 0.7
+    if is_additive:
+        check_unlearned(target, q, k, draw_mean(rng, v), torch.where(visible, 0, -math.inf))
+    else:
+        target.check(q, k, draw_mean(rng, v), mask=visible)
+
+
+def prefix_tree(rng, target, name):
+    rows, length = rng.randint(2, 7), rng.randint(70, 190)
+    lengths = target.integers(length, *(rng.randint(0, length) for _ in range(rows - 1)))
+    ids = trees.branching_rows(rng, rows, length).to(target.device)
+    trees.check_tree(target, foveal.PrefixTree(ids, torch.arange(length, device=ids.device) < lengths[:, None]), name)
+
+
+def shared_pages(rng, target):
+    """Sequences that begin with up to three levels of prefixes, in any order."""
+    from ..attention import test_shared_pages as sharing
+
+    def prefixes():
+        path = [rng.randrange(level + 1) for level in range(rng.randint(0, 3))]
+        return [(tuple(path[: level + 1]), lengths[level]) for level in range(len(path))]
+
+    lengths = [sharing.PAGE * rng.randint(1, 20) for _ in range(3)]
+    rows = [(rng.choice([1, 1, 2, 0]), draw_length(rng, 300) + 1, prefixes()) for _ in range(rng.randint(8, 24))]
+    with pytest.MonkeyPatch.context() as patch:
+        sharing.let_small_calls_share(patch)
+        serving.check(target, *sharing.step(target, [(1, 9, []), *rows]), causal=True)
+
+
 def chosen_keys(rng, target, variant):
     """With lists of any size, and so few queries that now and then the lists are split."""
     most = 40 if target.device == "cuda" and variant.group <= 16 else 3
@@ -129,7 +190,7 @@ def derivatives(rng, target, variant):
     assert_derivatives_accurate(target.attention, q, k, draw_mean(rng, v), **options)
 
 
-def serving_step(rng, target, model):
+def serving_step(rng, target, model, batch_invariant=False):
     """Any mix of prompts, drafts and single tokens, over pages."""
 
     def sequence():
@@ -137,7 +198,7 @@ def serving_step(rng, target, model):
         return new, rng.choice([new, draw_length(rng, 400), draw_length(rng, 6000)])
 
     lengths = [(1, 130), *(sequence() for _ in range(rng.choice([1, 5, 20])))]
-    serving.check(target, *serving.step(target, lengths, **model), causal=True)
+    serving.check(target, *serving.step(target, lengths, **model), causal=True, batch_invariant=batch_invariant)
 
 
 def cache(rng, target, dtype, dim, page_size, rotary_style):

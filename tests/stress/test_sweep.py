@@ -10,8 +10,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ..attention.cases import BF16, CHOSEN, FP16, FP32, PLAIN, VARIANTS, Variant
-from ..attention.targets import CPU, FULL, GLUON, HOPPER, SERVING, TRITON, poisoned_allocations
+from ..attention.cases import BF16, CHOSEN, FP16, FP32, PLAIN, VARIANTS, WIDE_HEADS, Variant
+from ..attention.targets import CPU, FULL, GLUON, HOPPER, SERVING, SHORT, TRITON, poisoned_allocations
 from ..attention.test_derivatives import FOR_HOPPER
 from ..attention.test_serving import CACHES
 from . import draws
@@ -21,6 +21,15 @@ SEEDS = range(105 if FULL else 1)
 LONG_ROWS = (
     *(variant for variant in VARIANTS if variant.name in ("causal64", "plain192", "fp8", "fp8cache")),
     Variant("plain_fp32", FP32, 64),
+)
+SHORT_VARIANTS = (
+    Variant("swin", BF16, 32, "dense", "bias", group=1),
+    Variant("sentences", FP16, 40, "packed", "causal window sink_logits"),
+    Variant("tables", FP32, 136, "padded", "softcap", v_dim=64),
+)
+ORDERED = (
+    Variant("ordered64", FP16, 64, "padded", "causal deterministic"),
+    Variant("ordered128", BF16, 128, "dense", "causal sink_logits deterministic"),
 )
 SETTINGS = {
     draws.cache: [(FP16, 64, 0, "halves"), (BF16, 128, 0, ""), (BF16, 64, 16, "interleaved"), (FP16, 32, 3, "")],
@@ -54,6 +63,19 @@ def _families():
     for target in SERVING:
         for name, model in CACHES.items():
             yield f"{target.name}-serving-{name}", draws.serving_step, target, (model,)
+        yield f"{target.name}-batch-invariant", draws.serving_step, target, (CACHES["gathered"], True)
+        yield f"{target.name}-shared-pages", draws.shared_pages, target, ()
+    for variant in WIDE_HEADS:
+        for target in TRITON, *[HOPPER] * (variant.name in ("wide512", "wide_packed")):
+            yield f"{target.name}-{variant.name}", draws.attention, target, (variant,)
+    for variant in SHORT_VARIANTS:
+        yield f"{SHORT.name}-{variant.name}", draws.short_sequences, SHORT, (variant,)
+    for variant in ORDERED:
+        yield f"{HOPPER.name}-{variant.name}", draws.ordered_dq, HOPPER, (variant,)
+    for target in GLUON, TRITON:
+        for name, is_additive in ("boolean", False), ("additive", True):
+            yield f"{target.name}-{name}-key-mask", draws.key_masks, target, (is_additive,)
+        yield f"{target.name}-prefix-tree", draws.prefix_tree, target, ("window, sinks",)
     for draw, every in SETTINGS.items():
         for n, settings in enumerate(every):
             for target in (TRITON, CPU) if n == 0 else (TRITON,):
