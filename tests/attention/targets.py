@@ -64,6 +64,8 @@ class Target(NamedTuple):
         """`foveal.attention` on this backend. A Gluon backend may decline only what it is known to."""
         if self.backend == "ampere" and not _suits_ampere(k, v, options):
             pytest.skip(f"ampere {foveal.explain(q, k, v, **options).reasons['ampere'][0]}")
+        if self == TRITON and q.dtype == FP8 and CAPABILITY < 89:
+            pytest.skip("needs a GPU with fp8")
         if self.backend == "hopper" and not all(map(_suits_hopper, (q, k, v))):
             if reasons := foveal.explain(q, k, v, **options).reasons["hopper"]:
                 pytest.skip(f"hopper {reasons[0]}")

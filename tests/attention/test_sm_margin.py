@@ -29,7 +29,7 @@ def persistent_launches(*inputs, **options):
 @pytest.mark.parametrize(("sm_margin", "blocks"), [(None, 132), (0, 132), (16, 116), (1000, 1)])
 def test_persistent_kernels_leave_the_margin(sm_margin, blocks):
     pages, paged = meta(512, 128, 8, 128), foveal.Paged(integers(32, 16), integers(32))
-    training = persistent_launches(*STEP, sm_margin=sm_margin, deterministic=True)
+    training = persistent_launches(*STEP, sm_margin=sm_margin, window=(500, 0))  # dQ has its own launch
     (decoding,) = persistent_launches(
         meta(32, 1, 32, 128), pages, pages, sequences=paged, sm_margin=sm_margin, backward=False
     )

@@ -26,6 +26,7 @@ def _calls():
         yield from ((name, capability) for name in MODELS for capability in (80, 89, 90))
     else:
         yield from [("swin", 90), ("packed", 89), ("temporal", 80)] if EVERY_KERNEL else [("temporal", 90)]
+        yield "tabular", 90
 
 
 def _other_calls():

@@ -152,7 +152,9 @@ def chosen_keys(rng, target, variant):
     v = k[..., : v.shape[-1]] if variant.latent else draw_view(rng, draw_mean(rng, v))
     lists = random_lists((*options["key_indices"].shape[:-1], count), -(-keys // variant.key_block), target.device)
     options |= {"key_indices": lists, "scale": rng.uniform(0.2, 1.9) * variant.dim**-0.5}
-    target.check(draw_view(rng, q), k, v, backward=variant.trains, through_lse=rng.random() < 0.5, **options)
+    if target.backend != "hopper":  # That takes only queries which are all equally far apart.
+        q = draw_view(rng, q)
+    target.check(q, k, v, backward=variant.trains, through_lse=rng.random() < 0.5, **options)
 
 
 def long_rows(rng, target, variant, queries):

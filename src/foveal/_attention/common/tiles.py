@@ -93,8 +93,10 @@ def _bf16_parts(x: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
 
     Triton moves a pure operation into the MMA's layout, where the warps of a small tile would all repeat it.
     """
-    PARTS: tl.constexpr = (tl.bfloat16, tl.bfloat16, tl.bfloat16)
-    return tl.inline_asm_elementwise(SPLIT_PAIR, "=&r,=&r,=&r,f,f", [x], PARTS, cfg.precision != SPLIT_AS_LOADED, 2)
+    PURE: tl.constexpr = cfg.precision != SPLIT_AS_LOADED
+    return tl.inline_asm_elementwise(
+        SPLIT_PAIR, "=&r,=&r,=&r,f,f", [x], (tl.bfloat16, tl.bfloat16, tl.bfloat16), PURE, 2
+    )
 
 
 @triton.jit

@@ -7,6 +7,7 @@ each other's fixed time. But each of them loads the keys anew, and TMA is slow o
 The times are a least-squares fit to calls of 64 to 2,048 tokens: full, causal, windowed, packed and cross-attention.
 """
 
+import functools
 from typing import NamedTuple
 
 from ...._runtime import Device, cdiv, minimum
@@ -53,7 +54,10 @@ def fastest_tiling(padded_dim: int, pack_gqa: int, operands: Operands, options: 
         waves = cdiv(tiles, tiling.blocks_per_sm * device.multiprocessors)
         return waves * (fixed + step * _keys_visited(tokens, tiling.keys, operands, options) // tiling.keys)
 
-    return min(costs, key=time)
+    # A plan holds for the sizes that answer each comparison alike, so the losers are not compared with each other.
+    times = {tiling: time(tiling) for tiling in costs}
+    least = functools.reduce(minimum, times.values())
+    return next(tiling for tiling in costs if times[tiling] == least)
 
 
 def _picoseconds_to_load_a_key(dim: int, padded_dim: int) -> int:

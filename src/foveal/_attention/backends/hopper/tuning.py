@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ...._runtime import Device, KernelTooLargeError, cdiv, gcd, maximum
+from ...._runtime import Device, KernelTooLargeError, cdiv, gcd, maximum, minimum
 from ...auxiliary.dq_postprocess import may_accumulate_dq
 from ...common.params import with_branching_score_mod
 from ...common.records import Config, Schedule
@@ -132,9 +132,8 @@ def _forward_tiling(
 
     Sharing puts fewer tokens in a tile, which then has fewer empty rows and fewer masked scores.
     """
-    tiling = _large_tiling(cfg, operands, options, staged_bias)
     if make_schedule(operands, replace(cfg, tile_outer=64)).total <= device.multiprocessors:
-        return tiling._replace(warpgroups=1), 1
+        return _large_tiling(cfg, operands, options, staged_bias)._replace(warpgroups=1), 1
     if _is_modelled(cfg, operands, options, device):
         group = 1 if operands.mask is not None else gcd(operands.q.shape[2] // operands.k.shape[2], MOST_PACKED_HEADS)
         dim = min(cfg.max_padded_dim, 128) if _holds_128_keys(cfg) else cfg.max_padded_dim
@@ -143,6 +142,7 @@ def _forward_tiling(
         return Tiling(1, 64, 3), 1
     if _fits_half_an_sm(cfg, operands, options) and wastes_large_tiles(operands, options):
         return Tiling(1, 64, 2), 1
+    tiling = _large_tiling(cfg, operands, options, staged_bias)
     return tiling._replace(keys=64) if _has_short_rows(cfg, operands, options) else tiling, 1
 
 
@@ -153,8 +153,10 @@ def _is_modelled(cfg: Config, operands: Operands, options: Options, device: Devi
         return False
     if operands.q.dtype == FP8 or options.shares_gpu or options.batch_invariant:
         return False
-    has_window = UNBOUNDED not in (options.left, options.right) and options.left + options.right < MODELLED_ROWS
-    if has_window or longest_sequence(operands, options) < MODELLED_ROWS:
+    keys = longest_sequence(operands, options)
+    if UNBOUNDED not in (options.left, options.right):
+        keys = minimum(keys, options.left + options.right)
+    if keys < MODELLED_ROWS:
         return True
     if options.right != UNBOUNDED or operands.ragged or has_mask(operands, options):  # The tiles differ in length.
         return False
