@@ -420,7 +420,9 @@ def plan_block_lists(
     heads = cdiv(lists[1], heads_per_block)
     total = sequences * heads * tiles
     schedule = Schedule(total, tiles, heads, heads_per_block, swizzled_heads=heads - 1 if packed else sequences * heads)
-    pdl = supports_pdl(plan.device)
+    by_blocks = function is not None and _table_decides(operands, options, function, cfg)
+    # Launched early, long thread blocks would crowd onto the first few SMs that the kernel before them leaves.
+    pdl = supports_pdl(plan.device) and (by_keys or by_blocks)
     launch = partial(plan.launch, PDL=pdl, launch_pdl=pdl)
     if function is None:
         at_once, warps = (FEW_TILES, 1) if by_keys and length <= FEW_TILES else (RANGE_TILES.value, 8)
@@ -432,7 +434,6 @@ def plan_block_lists(
     cfg = replace(common_config(cfg), score_mod=None, score_mod_branches=False)
     cfg = replace(cfg, mask_bounds=bounds(), range_bounds=range_bounds)
     params = params._replace(score_mod=None)
-    by_blocks = _table_decides(operands, options, function, cfg)
     warps = 1 if by_blocks else 8
     launch(build_mod_lists, (total,), block_lists, params, schedule, rows, by_blocks, cfg, num_warps=warps)
     return block_lists

@@ -154,6 +154,13 @@ def _rotated(
 
 
 @triton.jit
+def _with_sticky_bit(x: tl.tensor) -> tl.tensor:
+    """Prepare fp32 for rounding to fp8. For sm_89, Triton truncates to fp16 first, which makes false ties."""
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.where(bits & 0x1FFF == 0, bits, bits | 0x2000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _copy(
     source: Source,
     token: Token,
@@ -180,7 +187,7 @@ def _copy(
                 factors = source.descale.base + token.sequence * source.descale.stride
                 x = tl.div_rn(x.to(tl.float32), tl.load(factors + head * source.descale.column_stride, real, 1.0))
             if destination.dtype.element_ty.is_fp8() and not x.dtype.is_fp8():
-                x = tl.clamp(x.to(tl.float32), -FP8_MAX, FP8_MAX, tl.PropagateNan.ALL)
+                x = _with_sticky_bit(tl.clamp(x.to(tl.float32), -FP8_MAX, FP8_MAX, tl.PropagateNan.ALL))
             tl.store(destination + head * target.head + channel * target.dim, x, real & (channel < tile.dim))
 
 
