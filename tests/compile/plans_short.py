@@ -26,7 +26,6 @@ def _calls():
         yield from ((name, capability) for name in MODELS for capability in (80, 89, 90))
     else:
         yield from [("swin", 90), ("packed", 89), ("temporal", 80)] if EVERY_KERNEL else [("temporal", 90)]
-        yield "tabular", 90
 
 
 def _other_calls():
@@ -55,6 +54,9 @@ def plans():
             # Only the rows' statistics and a bias of odd width move in smaller pieces, of one element.
             widths = {one.opcode.rpartition(".")[2] for one in code.values() if one.opcode.startswith(("LDG", "STG"))}
             assert "128" in widths and "64" not in widths and ("U16" in widths) == ("bias" in options), label
+    q, _ = MODELS["tabular"]
+    for direction, plan in plans_of("short", CARDS[90], q, q, q):  # Every Triton must compile the PTX that splits fp32.
+        yield f"fp32, {direction}", plan
     for name, q, k, options in _other_calls() if FULL else ():
         for capability in 80, 89, 90, 100, 120:
             for direction, plan in plans_of("short", CARDS[capability], q, k, k, **options):
