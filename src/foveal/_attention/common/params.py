@@ -38,8 +38,8 @@ from .records import (
     Vector,
     View,
 )
+from .tiles import SPLIT
 
-FP32_PRECISION = "bf16x6"
 VERY_SHORT = 16  # queries, on average
 
 
@@ -85,7 +85,7 @@ def make_config(operands: Operands, options: Options, device: Device, min_chunk:
         two_level=fp8,
         fast_tanh=narrow and not device.interpreted,
         interpreted=device.interpreted,
-        precision="ieee" if narrow or device.interpreted else "tf32" if tf32 else FP32_PRECISION,
+        precision="ieee" if narrow or device.interpreted else "tf32" if tf32 else SPLIT.value,
     )
     if (function := score_function(operands, options)) is not None:
         source = mod_source.score_function(function.graph, function.size_class(operands), cfg.fast_tanh)

@@ -5,6 +5,7 @@ tiles visit a key faster, but they leave more rows empty and mask more scores. S
 each other's fixed time. But each of them loads the keys anew, and TMA is slow on a head that it has to pad.
 
 The times are a least-squares fit to calls of 64 to 2,048 tokens: full, causal, windowed, packed and cross-attention.
+Those of `Tiling(2, 128)` up to dim 64, and of the loads, are estimates from fewer calls.
 """
 
 import functools
