@@ -52,6 +52,20 @@ def replay(graphs, streams):
             assert time.monotonic() < deadline, "the kernels hang"
 
 
+def assert_repeats(*calls, exactly=True):
+    """Replay each call, which returns tensors, on a stream of its own, and hold every result to the first."""
+    streams, graphs, kept = [torch.cuda.Stream() for _ in calls], [torch.cuda.CUDAGraph() for _ in calls], []
+    for call, stream, graph in zip(calls, streams, graphs, strict=True):
+        first, changed = call(), torch.tensor(False, device="cuda")
+        roundings = [0 if exactly else torch.finfo(tensor.dtype).eps * tensor.abs().max() for tensor in first]
+        with torch.cuda.graph(graph, stream=stream):
+            for again, usual, rounding in zip(call(), first, roundings, strict=True):
+                changed |= ~((again - usual).norm(torch.inf) <= rounding)
+        kept.append((changed, first, roundings))
+    replay(graphs, streams)
+    assert not any(changed for changed, *_ in kept)
+
+
 WIDE_CACHES = {
     "dim 512": {"dim": 512},
     "fp8 latent": CACHES["latent"] | {"page_size": 64, "cache_dtype": FP8},
@@ -61,29 +75,20 @@ WIDE_CACHES = {
 @on(HOPPER)
 @pytest.mark.parametrize("cache", CACHES | WIDE_CACHES)
 def test_serving_repeats_on_two_streams(target, cache):
-    streams, graphs, kept = [torch.cuda.Stream() for _ in range(2)], [torch.cuda.CUDAGraph() for _ in range(2)], []
-    for mix, stream, graph in zip(("mixed", "one long"), streams, graphs, strict=True):
+    def call(mix):
         *inputs, layout = step(target, MIXES[mix], **(CACHES | WIDE_CACHES)[cache])
-        first, changed = target.attention(*inputs, sequences=layout, causal=True), target.integers(0)
-        with torch.cuda.graph(graph, stream=stream):
-            changed |= (target.attention(*inputs, sequences=layout, causal=True) != first).any()
-        kept.append((changed, first, inputs, layout))
-    replay(graphs, streams)
-    assert not any(changed for changed, *_ in kept)
+        return lambda: [target.attention(*inputs, sequences=layout, causal=True)]
+
+    assert_repeats(call("mixed"), call("one long"))
 
 
 @on(HOPPER)
 def test_forward_mode_repeats_on_two_streams(target):
-    streams, graphs, kept = [torch.cuda.Stream() for _ in range(2)], [torch.cuda.CUDAGraph() for _ in range(2)], []
-    for dim, stream, graph in zip((64, 128), streams, graphs, strict=True):
+    def call(dim, causal):
         inputs = tuple(target.qkv(2, 641, 641, 20, dim))
-        jvp = partial(torch.func.jvp, partial(target.attention, causal=dim == 128), inputs, inputs[::-1])
-        first, changed = jvp()[1], target.integers(0)
-        with torch.cuda.graph(graph, stream=stream):
-            changed |= (jvp()[1] != first).any()
-        kept.append((changed, first, inputs))
-    replay(graphs, streams)
-    assert not any(changed for changed, *_ in kept)
+        return partial(torch.func.jvp, partial(target.attention, causal=causal), inputs, inputs[::-1])
+
+    assert_repeats(call(64, False), call(128, True))
 
 
 def _both_passes(attention, inputs, **options):
@@ -120,32 +125,19 @@ def _chosen_keys(attention, inputs):
 )
 def test_many_waves_repeat_on_two_streams(target, work):
     """With several waves, the backward kernel's thread blocks wait for each other while the other stream holds SMs."""
-    streams, graphs, kept = [torch.cuda.Stream() for _ in range(2)], [torch.cuda.CUDAGraph() for _ in range(2)], []
-    for stream, graph in zip(streams, graphs, strict=True):
-        inputs = target.qkv(2, 1100, 1100, 20, 128)
-        first, changed = work(target.attention, inputs), target.integers(0)
-        roundings = [torch.finfo(tensor.dtype).eps * tensor.abs().max() for tensor in first]
-        with torch.cuda.graph(graph, stream=stream):
-            for again, usual, rounding in zip(work(target.attention, inputs), first, roundings, strict=True):
-                changed |= ~((again - usual).norm(torch.inf) <= rounding)
-        kept.append((changed, first, roundings, inputs))
-    replay(graphs, streams)
-    assert not any(changed for changed, *_ in kept)
+    calls = [partial(work, target.attention, target.qkv(2, 1100, 1100, 20, 128)) for _ in range(2)]
+    assert_repeats(*calls, exactly=False)
 
 
 @on(HOPPER)
 def test_turns_at_dq_repeat_on_two_streams(target):
     """Thread blocks wait for each other's turns while the other stream holds SMs."""
-    streams, graphs, kept = [torch.cuda.Stream() for _ in range(2)], [torch.cuda.CUDAGraph() for _ in range(2)], []
-    for causal, stream, graph in zip((False, True), streams, graphs, strict=True):
+
+    def call(causal):
         inputs = target.qkv(2, 2100, 2100, 16, 128)
-        run = partial(with_gradients, target.attention, *inputs, dout=inputs[2], causal=causal, deterministic=True)
-        first, changed = run()[1], target.integers(0)
-        with torch.cuda.graph(graph, stream=stream):
-            changed |= (run()[1] != first).any()
-        kept.append((changed, first, inputs))
-    replay(graphs, streams)
-    assert not any(changed for changed, *_ in kept)
+        return partial(with_gradients, target.attention, *inputs, dout=inputs[2], causal=causal, deterministic=True)
+
+    assert_repeats(call(False), call(True))
 
 
 @on(GLUON)
