@@ -175,6 +175,15 @@ def test_whoever_can_ask_for_the_gradient_of_a_slice_gets_it(packed):
         torch.autograd.grad(total, [edge])
 
 
+@on(CPU, TORCH, TRITON)
+def test_fp32_gradients_of_keys_that_every_query_chooses(target):
+    q, k, v = target.qkv(1, 16384, 4, 1, 32, dtype=torch.float32)
+    lists, dout = torch.arange(4, device=q.device).expand(1, 16384, 1, 4), torch.ones_like(q)
+    *_, dv = with_gradients(target.attention, q, k, v, dout=dout, key_indices=lists)
+    *_, exact = with_gradients(reference_attention, q.double(), k.double(), v.double(), dout=dout.double())
+    torch.testing.assert_close(dv.double(), exact, rtol=4 * torch.finfo(q.dtype).eps, atol=0)
+
+
 def test_which_calls_an_h100_gives_to_the_latent_kernel():
     pytest.importorskip("triton")
     from ..compile.cards import CARDS, meta

@@ -76,6 +76,15 @@ def test_fp16_keys_count_beside_a_sink(target, batch_invariant):
     assert_same_scale(out[-1:, :64], reference_attention(q, k, v), 2 * half_an_ulp(torch.float16))
 
 
+@on(*KERNELS)
+@pytest.mark.parametrize("dim", [64, 256])
+def test_the_lse_does_not_drift_over_a_million_keys_in_fp16(target, dim):
+    q, k, v = target.qkv(1, 128, MILLION, 1, dim, dtype=torch.float16)
+    many = [t.expand(140, -1, -1, -1) for t in (q, k, v)]  # so that no row is split
+    exact = (q[0, :, 0].double() @ k[0, :, 0].double().T * dim**-0.5).logsumexp(-1)
+    assert (target.attention(*many, return_lse=True)[1][0, 0] - exact).abs().max() < 3e-5
+
+
 @on(INTERPRETER)
 @pytest.mark.parametrize("options", [{}, {"batch_invariant": True}, {"window": (400, 0), "sink_tokens": 1}], ids=str)
 @pytest.mark.parametrize("queries", [2, 130], ids=["split", "whole"])

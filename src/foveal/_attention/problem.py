@@ -204,6 +204,15 @@ def longest_accurate_sum(dtype: torch.dtype) -> int:
     return int(torch.finfo(torch.bfloat16 if dtype == torch.bfloat16 else torch.float16).eps * ACCURATE_TERMS_PER_EPS)
 
 
+def key_sum_dtype(operands: Operands) -> torch.dtype:
+    """Return the dtype in which dK and dV are added up in memory.
+
+    A chosen key gets its terms one by one, from every list that names it. An fp32 result would show each rounding.
+    """
+    shows_roundings = operands.key_indices is not None and operands.q.dtype == torch.float32
+    return torch.float64 if shows_roundings else operands.lse_dtype
+
+
 def has_very_long_rows(operands: Operands, options: Options) -> bool:
     """Return whether a query may see more keys than the tensor cores can add up. A cache counts as full."""
     keys = most_keys_seen(operands, options)

@@ -352,8 +352,8 @@ def scores_backward(
         dk_rows = tiles.row_pointers(dk, seqlen.k_batch, group, seqlen.k_start, key)
         summed: tl.tuple = ()
         for i in tl.static_range(len(CHUNKS)):
-            summed += (dq_tile[i] + grad_scale * tl.dot(by_key, k_tile[i], None, cfg.precision),)
-            terms = tl.dot(by_head, q_tile[i], None, cfg.precision) * (grad * weight_scale)[:, None]
+            summed += (dq_tile[i] + grad_scale * tiles.dot(by_key, k_tile[i], None, cfg),)
+            terms = tiles.dot(by_head, q_tile[i], None, cfg) * (grad * weight_scale)[:, None]
             channel = i * CHUNKS[0] + tl.arange(0, CHUNKS[i])[None, :]
             tl.atomic_add(dk_rows[:, None] + channel, terms, seen[:, None] & (channel < cfg.dim), sem="relaxed")
         dq_tile = summed
@@ -408,7 +408,7 @@ def weigh_keys(
                 q_part = tl.load(
                     _row_of(q, query, head)[:, None] + channel * q.dim, is_head[:, None] & (channel < cfg.dim), 0.0
                 )
-                scores = tl.dot(k_part, tl.trans(q_part), scores, cfg.precision)
+                scores = tiles.dot(k_part, q_part, scores, cfg, TRANSPOSE_B=True)
             scores *= scale
             if softcap is not None:
                 scores = softcap * libdevice.tanh(scores / softcap)

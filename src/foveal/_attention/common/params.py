@@ -24,6 +24,7 @@ from ..problem import (
 )
 from . import mod_source
 from .records import (
+    AnyConfig,
     Array,
     Captured,
     Config,
@@ -40,6 +41,7 @@ from .records import (
 )
 from .tiles import SPLIT
 
+FP16_SLACK = 6.0  # A block's largest P is then at least 2^-6, which leaves the others eight exponents.
 VERY_SHORT = 16  # queries, on average
 
 
@@ -95,6 +97,14 @@ def make_config(operands: Operands, options: Options, device: Device, min_chunk:
         source = mod_source.mask_function(function.graph, function.size_class(operands))
         cfg = replace(cfg, mask_mod=source, has_mask_mod=True, block_size=block_size)
     return cfg
+
+
+def with_two_levels(cfg: AnyConfig, operands: Operands) -> AnyConfig:
+    """Return the config for more terms than the tensor cores can add up."""
+    if operands.q.dtype == torch.float16:
+        return replace(cfg, two_level=True, block_scaled=True, shift_slack=FP16_SLACK)
+    is_split = operands.q.dtype == torch.float32 and cfg.precision != "tf32"  # Such products are summed apart anyway.
+    return cfg if is_split else replace(cfg, two_level=True)
 
 
 def with_branching_score_mod(cfg: Config, operands: Operands, options: Options) -> Config:

@@ -4,7 +4,7 @@ A record that may itself be None holds no None: Triton 3.6 fails when it tests o
 """
 
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +22,7 @@ class Config:
     page_size: int = 0
     fused_exp: bool = False  # see softmax.py
     block_scaled: bool = False  # likewise
+    shift_slack: float = 0.0  # likewise, as a power of two
     max_offset: float = 0.0  # P is scaled by 2**max_offset, to use the range of fp8 or fp16
     two_level: bool = False  # each block's product is summed apart, and accumulated outside the tensor cores
     fixed_split: int = 0  # the keys of each split, for batch invariance: see fixed_splits.py
@@ -50,6 +51,9 @@ class Config:
     @property
     def without_fused_exp(self) -> "Config":
         return replace(self, fused_exp=False)
+
+
+AnyConfig = TypeVar("AnyConfig", bound=Config)
 
 
 def common_config(cfg: Config) -> Config:

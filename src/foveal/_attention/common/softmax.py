@@ -7,7 +7,8 @@ exact. It changes the temperature only among scores whose ulp already exceeds it
 
 fp8 and fp16 have few exponents. Beside one dominant key the others' P would round to zero, though a long row has enough
 of them to matter. So with `block_scaled`, each block's own maximum takes the place of row_max, and O is rescaled up as
-well as down.
+well as down. But exp2 is approximate, and its errors add up over thousands of rescalings. So in fp16, which has a few
+exponents to spare, the shift does not follow a fall of less than `shift_slack`.
 """
 
 from typing import NamedTuple
@@ -45,6 +46,12 @@ def exact_scale_log2(row_max: tl.tensor, scale_log2: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _settled(shift: tl.tensor, last: tl.tensor, slack: tl.tensor) -> tl.tensor:
+    """Keep the last shift in the rows where the new one is lower by less than `slack`."""
+    return tl.where((shift < last) & (shift > last - slack), last, shift)
+
+
+@triton.jit
 def online_softmax(scores: tl.tensor, softmax: SoftmaxState, scales: Scales, cfg: tl.constexpr) -> tl.tuple:
     """Take in (M, N) scores. Return the unnormalised P, the (M,) factor that rescales O, and the new state."""
     block_max, scale_log2 = tl.max(scores, 1), scales.softmax_scale * LOG2E
@@ -53,12 +60,14 @@ def online_softmax(scores: tl.tensor, softmax: SoftmaxState, scales: Scales, cfg
     if cfg.fused_exp:
         row_scale_log2 = exact_scale_log2(row_max, scale_log2)
         shift = peak * row_scale_log2 - cfg.max_offset
+        shift = _settled(shift, softmax.shift, cfg.shift_slack) if cfg.shift_slack > 0 else shift
         safe_shift = tl.where(row_max == float("-inf"), 0.0, shift)
         rescale = tl.exp2(softmax.shift - safe_shift)
         p = tl.exp2(tl.fma(scores, row_scale_log2[:, None], (safe_shift * -1.0)[:, None]))
     else:
         # For batch invariance, a block that a row masks must leave its sums exactly as they are.
         shift = tl.where(block_max == float("-inf"), softmax.shift, peak) if cfg.block_scaled else peak
+        shift = _settled(shift, softmax.shift, cfg.shift_slack / scale_log2) if cfg.shift_slack > 0 else shift
         safe_shift = tl.where(row_max == float("-inf"), 0.0, shift)
         rescale = tl.exp2((softmax.shift - safe_shift) * scale_log2)
         p = tl.exp2((scores - safe_shift[:, None]) * scale_log2 + cfg.max_offset)

@@ -5,7 +5,7 @@ a whole tile takes that sum itself, and otherwise the combine does. The operatio
 """
 
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 import triton
@@ -13,15 +13,13 @@ import triton.language as tl
 
 from ..common.epilogue import scale_or_zero
 from ..common.mask import BlockRange, block_at
-from ..common.records import BlockLists, Config
+from ..common.records import AnyConfig, BlockLists
 from ..common.scores import LOG2E, Scales
 from ..common.softmax import SoftmaxState
 
 # With 8 KV heads, a sequence of 32k keys has a split for nearly every SM of an H100. Shorter splits would slow prompts.
 FIXED_SPLIT = 2048  # keys
 FP16_OFFSET = 8.0  # P is scaled up by this power of two, or the keys in the split of a sink would round to zero.
-
-AnyConfig = TypeVar("AnyConfig", bound=Config)
 
 
 class Sum(NamedTuple):

@@ -280,7 +280,8 @@ def plan_combine(
     plan: Plan, combine: Combine, params: Params, schedule: Schedule | WorkTable, cfg: Config, splits: int | None = None
 ) -> None:
     """Give a Schedule with its number of `splits`, or a WorkTable."""
-    cfg = replace(common_config(cfg), tile_inner=0, page_size=0, fused_exp=False, block_scaled=False, two_level=False)
+    cfg = replace(common_config(cfg), tile_inner=0, page_size=0, two_level=False)
+    cfg = replace(cfg, fused_exp=False, block_scaled=False, shift_slack=0.0)
     pdl = supports_pdl(plan.device)
     if isinstance(schedule, WorkTable):
         # In one chunk a row spans all the warps. Triton's sum across warps would be full of bank conflicts.

@@ -12,7 +12,15 @@ from ...auxiliary.bwd_preprocess import plan_bwd_preprocess
 from ...auxiliary.dq_postprocess import allocate_dq_accum, make_postprocess, may_accumulate_dq, plan_dq_postprocess
 from ...auxiliary.draft_tree import plan_depths
 from ...auxiliary.fill_padding import plan_fill_padding
-from ...common.params import allocate_dk_dv, allocate_dq, allocate_result, make_config, make_params, view
+from ...common.params import (
+    allocate_dk_dv,
+    allocate_dq,
+    allocate_result,
+    make_config,
+    make_params,
+    view,
+    with_two_levels,
+)
 from ...common.records import Params, common_config
 from ...common.tile_scheduler import dkv_heads_per_block, inner_splits, swizzled_schedule, with_splits
 from ...heuristics import with_bias_as_mask
@@ -32,7 +40,7 @@ def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, 
     params = plan_depths(plan, operands, options, params)
     cfg = _base_config(operands, options, plan.device, tf32, min_chunk=16)
     if has_very_long_rows(operands, options):
-        cfg = replace(cfg, two_level=True, block_scaled=operands.q.dtype == torch.float16)
+        cfg = with_two_levels(cfg, operands)
     # ALiBi's scores rise towards the diagonal, so every tile would be redone.
     speculative = cfg.fused_exp and not cfg.block_scaled and operands.alibi_slopes is None and not options.max_scores
     cfg = tuning.with_forward_tiling(replace(cfg, speculative=speculative), operands, options, plan.device)

@@ -9,7 +9,15 @@ from ...._runtime import Device, Plan, Stride, cdiv, maximum, minimum, next_powe
 from ...auxiliary.bias_grad import MOST_FP32_TERMS, WARPS_PER_SM, allocate_dbias, split_count
 from ...auxiliary.bwd_preprocess import saved_vectors
 from ...auxiliary.fill_padding import plan_fill_padding
-from ...common.params import allocate_dk_dv, allocate_result, make_config, make_params, view, with_chunks_up_to
+from ...common.params import (
+    allocate_dk_dv,
+    allocate_result,
+    make_config,
+    make_params,
+    view,
+    with_chunks_up_to,
+    with_two_levels,
+)
 from ...common.records import Config
 from ...common.tiles import SPLIT, SPLIT_AS_LOADED
 from ...heuristics import largest_short_tile, most_tokens
@@ -37,7 +45,7 @@ class ShortConfig(Config):
 def forward(plan: Plan, operands: Operands, options: Options, keep_stats: bool, tf32: bool) -> Result:
     params, cfg = make_params(operands, options), _config(operands, options, plan.device, tf32)
     if _may_sum_very_many(operands, options, kv_outer=False):
-        cfg = replace(cfg, two_level=True, block_scaled=operands.q.dtype == torch.float16)
+        cfg = with_two_levels(cfg, operands)
     result, row_outputs = allocate_result(plan, operands, options, keep_stats)
     plan_fill_padding(plan, params, result.out, row_outputs=row_outputs)
     blocks = _runs(operands, params.heads, plan.device, cfg) * params.heads

@@ -115,6 +115,7 @@ class ChosenBlock(Block):
 
 def _add_rows(total: Tensor, index: Tensor, terms: Tensor) -> None:
     """Add `terms` to `total[index]`, by whichever operator sums repeated rows in a fixed order on this device."""
+    terms = terms.to(total.dtype)
     if total.is_cpu:
         total.index_add_(0, index, terms)
     else:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
@@ -21,7 +20,7 @@ from ...auxiliary.fill_padding import plan_fill_padding
 from ...common import tiles
 from ...common.key_lists import KeyLists, ListConfig, ListedKeys, key_lists, listed_rows, look_up, used_slots
 from ...common.mask import Positions
-from ...common.params import allocate_result, make_params, view
+from ...common.params import allocate_result, make_params, view, with_two_levels
 from ...common.records import Config, Params, RowOutputs, RowStats, Schedule, Tiling, View
 from ...common.scores import (
     apply_dropout,
@@ -45,6 +44,7 @@ from ...problem import (
     Result,
     has_mask,
     has_very_long_rows,
+    key_sum_dtype,
     listed_keys,
 )
 from ...serving.split_kv import Combine, Partials, allocate_partials, may_split, plan_combine, split_range
@@ -57,7 +57,6 @@ from .launching import (
     launch_options,
     readable,
     uniform_splits,
-    with_two_levels,
 )
 
 
@@ -157,7 +156,7 @@ def _scatter(
 ) -> None:  # fmt: skip
     """Add one chunk of the head dim to the listed keys' rows of `sums`."""
     pointers, inside = tiles.chunk_pointers(listed_rows(sums, listed, kv_head), listed.valid, 1, INDEX, CHUNKS, DIM)
-    tl.atomic_add(pointers, chunk, inside, "relaxed")
+    tl.atomic_add(pointers, chunk.to(pointers.dtype.element_ty), inside, "relaxed")
 
 
 @triton.jit
@@ -175,7 +174,7 @@ def chosen_backward(
     schedule: Schedule,
     cfg: tl.constexpr,
 ) -> None:
-    """Store dQ, and add to the fp32 sums of dK and dV atomically. Without `dv_sums`, dV is added to dK."""
+    """Store dQ, and add to the sums of dK and dV atomically. Without `dv_sums`, dV is added to dK."""
     work = get_work_tile(tl.program_id(0), schedule, params.seqlens, cfg)
     if work.block < 0:
         return
@@ -200,13 +199,13 @@ def chosen_backward(
         ds, p_dropped = ds.to(keys[0].dtype), p_dropped.to(keys[0].dtype)
         acc_dq = tiles.matmul_acc(acc_dq, ds, keys, cfg)
         for i in tl.static_range(len(queries)):
-            dk = tl.dot(tl.trans(ds), queries[i], None, cfg.precision) * params.score.scale
+            dk = tiles.dot(tl.trans(ds), queries[i], None, cfg) * params.score.scale
             if dv_sums is None and i < len(douts):
-                dk += tl.dot(tl.trans(p_dropped), douts[i], None, cfg.precision) * scales.out
+                dk += tiles.dot(tl.trans(p_dropped), douts[i], None, cfg) * scales.out
             _scatter(dk_sums, listed, heads.kv_head, dk, i, cfg.head_dim_chunks, cfg.dim)
         if dv_sums is not None:
             for i in tl.static_range(len(douts)):
-                dv = tl.dot(tl.trans(p_dropped), douts[i], None, cfg.precision) * scales.out
+                dv = tiles.dot(tl.trans(p_dropped), douts[i], None, cfg) * scales.out
                 _scatter(dv_sums, listed, heads.kv_head, dv, i, cfg.v_dim_chunks, cfg.v_dim)
     scaled = tiles.scaled(acc_dq, params.score.scale)
     tiles.store(_head_rows(dq, heads, seqlen), heads.real, scaled, cfg.head_dim_chunks, cfg.dim)
@@ -274,9 +273,9 @@ def backward(plan: Plan, operands: Operands, options: Options, inputs: BackwardI
 
 
 def allocate_sums(plan: Plan, operands: Operands, dv_joins_dk: bool) -> list[Any]:
-    """Return the zeroed fp32 sums of dK and of dV. The second is None if dV is added to the first."""
-    dk = plan_copy(plan, None, operands.k.shape, torch.float32)
-    return [dk, None if dv_joins_dk else plan_copy(plan, None, operands.v.shape, torch.float32)]
+    """Return the zeroed sums of dK and of dV. The second is None if dV is added to the first."""
+    dk = plan_copy(plan, None, operands.k.shape, key_sum_dtype(operands))
+    return [dk, None if dv_joins_dk else plan_copy(plan, None, operands.v.shape, dk.dtype)]
 
 
 def rounded_sums(plan: Plan, operands: Operands, sums: list[Any]) -> tuple[Buffer, Buffer]:

@@ -19,13 +19,6 @@ def base_config(operands: Operands, options: Options, device: Device, tf32: bool
     return make_config(operands, options, device, min_chunk=32, tf32=tf32)
 
 
-def with_two_levels(cfg: Config, operands: Operands) -> Config:
-    """Return the config for more terms than the tensor cores can add up."""
-    if operands.q.dtype == torch.float32 and cfg.precision != "tf32":  # Triton accumulates these outside them anyway.
-        return cfg
-    return replace(cfg, two_level=True, block_scaled=operands.q.dtype in (FP8, torch.float16))
-
-
 def readable(tensor: Buffer, device: Device) -> Buffer:
     """Return a tensor in a dtype that the card's kernels can load.
 

@@ -12,7 +12,15 @@ from ...auxiliary.bwd_preprocess import plan_bwd_preprocess
 from ...auxiliary.draft_tree import plan_depths
 from ...auxiliary.fill_padding import plan_fill_padding
 from ...auxiliary.tangents import ALL_REGISTERS, SecondOrder, TangentParams, plan_dual_result
-from ...common.params import allocate_dk_dv, allocate_dq, allocate_result, captured_gradients, make_params, view
+from ...common.params import (
+    allocate_dk_dv,
+    allocate_dq,
+    allocate_result,
+    captured_gradients,
+    make_params,
+    view,
+    with_two_levels,
+)
 from ...common.records import BlockLists, Config, Params, RowOutputs, RowStats, Schedule, Tiling, WorkTable
 from ...common.tile_scheduler import dkv_heads_per_block, inner_splits, swizzled_schedule, with_splits
 from ...heuristics import (
@@ -56,7 +64,6 @@ from .launching import (
     launch_options,
     readable,
     uniform_splits,
-    with_two_levels,
 )
 from .shared_pages import reading_shared_pages_once
 

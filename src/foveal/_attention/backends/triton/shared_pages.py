@@ -10,7 +10,7 @@ import torch
 from ...._runtime import Device, Plan, cdiv, maximum, minimum
 from ...._runtime.pdl import supports_pdl
 from ...auxiliary.tangents import ALL_REGISTERS
-from ...common.params import make_params, view
+from ...common.params import make_params, view, with_two_levels
 from ...common.records import RowOutputs, Tiling
 from ...heuristics import decoding_rows
 from ...problem import FP8, AttentionProblem, Operands, Options, Result, has_very_long_rows, most_keys_seen
@@ -26,7 +26,7 @@ from ...serving.shared_pages import (
     merge_segments,
 )
 from . import tuning
-from .launching import base_config, launch_fitting, launch_options, readable, with_two_levels
+from .launching import base_config, launch_fitting, launch_options, readable
 
 Forward = Callable[[Plan, Operands, Options, bool, bool], Result]
 

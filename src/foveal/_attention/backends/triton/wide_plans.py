@@ -9,7 +9,7 @@ from ...._runtime import Buffer, Device, Plan, cdiv, maximum, minimum
 from ...auxiliary.bias_grad import plan_bias_grad
 from ...auxiliary.bwd_preprocess import plan_bwd_preprocess
 from ...auxiliary.fill_padding import plan_fill_padding
-from ...common.params import allocate_result, make_params, view
+from ...common.params import allocate_result, make_params, view, with_two_levels
 from ...common.records import Config, Params, Tiling, without_functions
 from ...heuristics import is_serving, longest_sequence
 from ...problem import (
@@ -23,7 +23,7 @@ from ...problem import (
     has_very_long_rows,
     longest_accurate_sum,
 )
-from .launching import base_config, launch_fitting, launch_options, with_two_levels
+from .launching import base_config, launch_fitting, launch_options
 from .slabs import Slab, Slabs, divide, plan_longest, rows_that_fit
 from .tuning import fewer_stages
 from .wide import wide_gradients, wide_output, wide_scores
