@@ -90,6 +90,7 @@ RESHAPED = (  # for each of which the Hopper kernels take a shape of their own
     Variant("dropout128", BF16, 128, "dense", "causal dropout"),
     Variant("dropout256", BF16, 256, "dense", "dropout"),
     Variant("capped64x128", FP16, 64, "padded", "causal softcap", v_dim=128),
+    Variant("bias256", FP16, 256, "padded", "causal bias", bias_axes="bhqk", aligned=True),
     Variant("bias160", BF16, 160, "dense", "window sink_tokens bias", aligned=True),
 )
 WIDE = (

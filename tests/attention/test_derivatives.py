@@ -167,3 +167,13 @@ def test_memory_is_linear(target):
         return torch.cuda.max_memory_allocated() - before
 
     assert peak(64 << 10) <= 8.1 * peak(8 << 10)
+
+
+@on(HOPPER)
+def test_a_second_derivative_allocates_only_its_results_and_the_output(target):
+    inputs = [tensor.requires_grad_() for tensor in target.qkv(1, 8192, 8192, 4, 128)]
+    gradients = torch.autograd.grad(foveal.attention(*inputs), inputs, inputs[0], create_graph=True)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    torch.autograd.grad(gradients, inputs, inputs)
+    assert torch.cuda.max_memory_allocated() - before < 5.5 * inputs[0].nbytes

@@ -53,6 +53,9 @@ FP32 = [meta(64, 197, 12, 64, dtype=torch.float32)] * 2
         pytest.param(GPT_OSS, WINDOW, "hopper hopper hopper", id="gpt-oss"),
         pytest.param(tensors(Shape(2, 64, 16, 96, kv_length=32768)), {}, "triton triton hopper", id="Perceiver"),
         pytest.param(tensors(Shape(8192, 16, 8, 40)), {}, "short short short", id="temporal"),
+        pytest.param(tensors(Shape(14, 14, 21, 40, kv_length=1543)), {}, "triton triton ampere", id="few queries"),
+        pytest.param(tensors(Shape(14, 50, 21, 80, kv_length=1543)), {}, "triton triton hopper", id="narrow heads"),
+        pytest.param(tensors(Shape(7, 50, 21, 40, kv_length=4000)), {}, "hopper hopper hopper", id="few tiles"),
         pytest.param(FP32, {}, "triton triton ampere", id="fp32"),
         pytest.param(FP32, {"backend": "ampere"}, "ampere ampere ampere", id="named"),
     ],
@@ -80,6 +83,23 @@ def test_short_rows_get_small_tiles_and_long_ones_large():
     assert forward_tiles(Shape(1, 8192, 48, 128, kv_heads=8), window=(40, 0)) == (128, 64, 2, 1)
     assert forward_tiles(Shape(1, 8192, 64, 64, kv_heads=8)) == (192, 128, 1, 1)
     assert forward_tiles(Shape(16, 1900, 16, 128)) == (128, 128, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        (Shape(64, 256, 16, 64), [(128, 128), (128, 128)]),
+        (Shape(64, 170, 16, 64), [(128, 64), (128, 64)]),
+        (Shape(64, 50, 16, 64, kv_length=512), [(128, 128), (128, 64)]),
+        (Shape(64, 512, 16, 256), [(128, 64), (64, 64)]),
+        (Shape(4, 4096, 16, 192), [(128, 64), (128, 64)]),
+    ],
+)
+def test_the_outer_and_inner_rows_of_the_backward_launches(shape, expected):
+    q, k = tensors(shape)
+    launches = dict(plans_of("hopper", H100, q, k, k))["backward"].launches
+    configs = [launch.arguments["cfg"] for launch in launches if launch.kernel.__name__ == "hopper_backward"]
+    assert [(cfg.tile_outer, cfg.tile_inner) for cfg in configs] == expected
 
 
 @pytest.mark.parametrize("block", [64, 128])
@@ -134,4 +154,11 @@ def test_short_rows(target, shape, kv_heads, options):
 @on(HOPPER)
 def test_passes_on_two_backends(target):
     q, k, v = target.qkv(5, 197, 197, 4, dtype=torch.float32)
+    target._replace(backend=None).check(q, k, v + 1, causal=True)
+
+
+@on(HOPPER)
+@pytest.mark.parametrize(("queries", "dim", "kv_heads"), [(14, 40, 20), (30, 64, 5), (50, 80, 20)])
+def test_few_queries_of_narrow_heads(target, queries, dim, kv_heads):
+    q, k, v = target.qkv(12, queries, 700, 20, dim, kv_heads=kv_heads)
     target._replace(backend=None).check(q, k, v + 1, causal=True)

@@ -49,6 +49,7 @@ def assert_batch_matches_eager(model, **options):
     options |= {PAGE_SIZE: 4, "num_blocks": 128, "max_batch_tokens": 16, "return_logprobs": True}
     results = model.generate_batch(prompts, generation, transformers.ContinuousBatchingConfig(**options))
     assert model.config._attn_implementation == "foveal"
+    assert [result.prompt_ids for result in results.values()] == prompts
     eager = with_eager_attention(model)
     for result, prompt in zip(results.values(), prompts, strict=True):
         expected, scores = alone(eager, prompt)

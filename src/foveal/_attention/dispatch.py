@@ -6,6 +6,7 @@ All the passes of a call go to one backend or its fallbacks. Between passes, the
 import functools
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -80,8 +81,8 @@ def hvp(
     """Return the tangents of the gradients, where `dout` and `dlse` stay as they are. `dual` is the result of `jvp`."""
     backend, sinks = _higher_order_backend(operands, options), operands.sink_logits
     arguments = operands, options, *_hvp_arguments(backend, tangents, dout, dlse, dual)
-    like = empty_gradients(operands._replace(sink_logits=None), options, None, bias_grad)[:4]
-    gradients = _run(backend, "hvp", lambda *_: like, *arguments, bias_grad)
+    like = partial(empty_gradients, operands._replace(sink_logits=None), options, None, bias_grad)
+    gradients = _run(backend, "hvp", lambda *_: like()[:4], *arguments, bias_grad)
     dsink = None if sinks is None else _run(backend, "sink_hvp", lambda *_: sinks.new_empty(sinks.shape), *arguments)
     return _summed(Gradients._make((*gradients, dsink)), operands)
 

@@ -11,6 +11,7 @@ FEW_ROWS = 8192  # queries times heads, which leave most of a card idle unless t
 LONG_CACHE = 2048
 SHORT_TOKENS = 64
 NARROW_WINDOW = 128  # keys. A guess: in wider ones, the scores that small tiles save do not pay for their loads.
+NARROW_HEAD = 80  # channels
 MANY_HEADS = 1024  # of all the sequences together: several for each SM
 ONE_BLOCK = 128  # keys, among which a mask leaves nothing to skip
 HEADS_FOR_LISTS = 4  # A guess: with fewer, reading a whole bias once more could cost more than its lists save.
@@ -154,6 +155,22 @@ def is_dense_decoding(operands: Operands, options: Options) -> bool:
     """Return whether sequences of one length decode into the smallest tile, with 16-bit heads of about 128 channels."""
     usual_heads = operands.k.dtype.itemsize == 2 and 64 < max(operands.k.shape[3], operands.v.shape[3]) <= 128
     return usual_heads and not operands.ragged and 0 < decoding_rows(operands, options) <= 16
+
+
+def decodes_many_narrow_heads(operands: Operands, options: Options, multiprocessors: int) -> bool:
+    """Return whether sequences of one length decode with heads so narrow that TMA is slow, and need no splitting."""
+    is_narrow = operands.k.dtype.itemsize == 2 and max(operands.k.shape[3], operands.v.shape[3]) <= NARROW_HEAD
+    if not is_narrow or operands.ragged or not decoding_rows(operands, options):
+        return False
+    return 2 * operands.sequences * operands.k.shape[2] >= 3 * multiprocessors
+
+
+def has_few_narrow_queries(operands: Operands) -> bool:
+    """Return whether a backward pass only streams K and V past queries that would leave half a `wgmma` empty."""
+    is_narrow = operands.k.dtype.itemsize == 2 and max(operands.k.shape[3], operands.v.shape[3]) <= 64
+    if not is_narrow or operands.cu_seqlens_q is not None:
+        return False
+    return operands.q.shape[1] <= SHORT_TOKENS // 2 and operands.key_positions > 2 * ONE_BLOCK
 
 
 def decodes_in_full_waves(operands: Operands, options: Options, multiprocessors: int) -> bool:

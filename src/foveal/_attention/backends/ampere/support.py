@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from ...._runtime import Device, tf32_allowed, triton_unsupported_reasons
-from ...heuristics import is_key_mask, is_serving
+from ...heuristics import has_few_narrow_queries, is_key_mask, is_serving
 from ...problem import AttentionProblem, Operands, Options
 from ..backend import EVERY_FEATURE, AttentionBackend, Pass, kernel_stats_units
 from ..triton.support import TRITON
@@ -22,12 +22,15 @@ def _limits(call: AttentionProblem, device: Device) -> Iterator[str]:
         yield f"takes head dims up to {MAX_DIMS[k.dtype]} in {k.dtype}, not {k.shape[3]} / {v.shape[3]}"
 
 
-def _priority(call: AttentionProblem, device: Device) -> int:
+def _priority(call: AttentionProblem, device: Device) -> float:
     """Prefer these kernels where `mma.sync` is the card's fastest product, unless the keys are to be split.
 
-    On Hopper they win the backward pass in fp32, which they take in five products and not in seven.
+    On Hopper they win the backward pass in fp32, which they take in five products and not in seven. They also win it
+    for a few queries, where their tiles are smaller and several share an SM.
     """
     if device.capability == 90:
+        if call.trains and has_few_narrow_queries(call.operands) and not call.options.shares_gpu:
+            return 2.25
         is_fp32 = call.operands.q.dtype == torch.float32
         return 2 if is_fp32 and (call.trains or _forward_pays(call.operands, call.options, device)) else -2
     has_nothing_faster = device.capability // 10 in (8, 12)
@@ -45,7 +48,8 @@ def _spills_on_wgmma(operands: Operands) -> bool:
 
 
 def _backward_pays(operands: Operands, options: Options, device: Device) -> bool:
-    return device.capability != 90 or not tf32_allowed()  # TF32 has a `wgmma`, which the portable kernels use.
+    """TF32 has a `wgmma`, which the portable kernels use."""
+    return device.capability != 90 or operands.q.dtype != torch.float32 or not tf32_allowed()
 
 
 AMPERE = AttentionBackend(

@@ -4,6 +4,8 @@ Q and K make the scores, and dO and V make dP. A thread block keeps an outer til
 (`outer_qk`, `outer_dov`), and loops over tiles of the other two (`inner_qk`, `inner_dov`). With keys outside it
 computes dK, dV or both, and can accumulate dQ as well, with the help of three spare warps: see dq_accum.py. With
 queries outside it computes dQ, and sums nothing across thread blocks.
+
+Above dim 128, dK and dV do not fit in one warpgroup's registers. The two then share 64 keys, and each computes one.
 """
 
 from typing import NamedTuple
@@ -260,9 +262,12 @@ def _consumer(
     params: Params,
     schedule: Schedule,
     block_lists: BlockLists,
-    cfg: gl.constexpr,
-    WG: gl.constexpr,
+    launch: gl.constexpr,
+    WARPGROUP: gl.constexpr,
 ) -> None:
+    # With `splits_gradients`, each warpgroup acts as the only one in a launch for its own gradient.
+    cfg: gl.constexpr = launch.of_each_warpgroup[WARPGROUP] if launch.splits_gradients else launch
+    WG: gl.constexpr = WARPGROUP % cfg.warpgroups
     dq_or_dk, dv, smem_out = results
     if cfg.accumulates_dq:
         sync.pingpong_begin(WG)
@@ -309,7 +314,7 @@ def hopper_backward(
     """Compute gradients. `cfg` says which of `dq_or_dk` and `dv` this launch writes."""
     pipes = BackwardLoads(
         tma_pipeline(sources.outer_qk.maps, cfg.stages[0], cfg.warpgroups),
-        tma_pipeline(sources.outer_dov.maps, cfg.stages[1], cfg.warpgroups) if cfg.computes_dq_or_dk else (),
+        tma_pipeline(sources.outer_dov.maps, cfg.stages[1], cfg.tile_outer // ROWS) if cfg.computes_dq_or_dk else (),
         tma_pipeline(sources.inner_qk.maps, cfg.stages[2], cfg.warpgroups),
         tma_pipeline(sources.inner_dov.maps, cfg.stages[3], cfg.warpgroups),
         tma_pipeline(sources.row_stats.maps, cfg.stages[4], cfg.warpgroups) if cfg.kv_outer else (),

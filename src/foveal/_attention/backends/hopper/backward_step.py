@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ...._runtime.gluon import warpgroup_barrier
 from ...auxiliary.bwd_preprocess import zero_past_end
-from ...common.mask import Positions, apply_mask
+from ...common.mask import Positions, apply_mask, load_score_tensor
 from ...common.records import DqAccum, Params
 from ...common.scores import (
     Scales,
@@ -138,6 +138,16 @@ def _staged_bias(pipes: BackwardLoads, count: gl.tensor, WG: gl.constexpr, cfg: 
 
 
 @gluon.jit
+def _load_bias(
+    step: Step, tile: BackwardTile, dtype: gl.constexpr, params: Params, WG: gl.constexpr, cfg: gl.constexpr
+) -> gl.tensor:
+    """Load the bias of this warpgroup's 64 queries from global memory, early enough that the MMAs hide the latency."""
+    keys = mma.column_indices(step.start, mma.zeros((cfg.tile_inner,), dtype)[0])[None, :]
+    pos = Positions(outer_positions(tile.work, dtype, WG, cfg), keys, step.head)
+    return load_score_tensor(params.score.bias, pos, tile.seqlen, params.seqlens)
+
+
+@gluon.jit
 def _probabilities(
     scores: gl.tensor,
     pos: Positions,
@@ -230,7 +240,10 @@ def _p_and_ds(
         pending_dp = mma.issue_ss(_outer_rows(pipes.outer_dov, tile, WG), inner_dov)
     if cfg.kv_outer and cfg.prefetched_stats == 0:
         consumer_wait(pipes.row_stats, state.count)
-    bias = _staged_bias(pipes, state.count, WG, cfg) if cfg.staged_bias else None
+    if cfg.staged_bias:
+        bias = _staged_bias(pipes, state.count, WG, cfg)
+    else:  # With keys outside, each entry would hold a whole register until the scores arrive.
+        bias = None if params.score.bias is None or cfg.kv_outer else _load_bias(step, tile, dtype, params, WG, cfg)
     acc_s = warpgroup_mma_wait(1 if cfg.computes_dq_or_dk else 0, deps=[pending_s])
 
     outer = outer_positions(tile.work, dtype, WG, cfg)
@@ -282,7 +295,10 @@ def backward_step(
     p_dropped, ds, inner_dov = _p_and_ds(state, step, inner_qk, tile, pipes, params, WG, cfg)
     if cfg.accumulates_dq:
         sync.pingpong_arrive(WG)
-    release_outer(pipes, tile, step.ends_tile, cfg, SYNCED=True)
+    if not cfg.branches_to_release:
+        release_outer(pipes, tile, step.ends_tile, cfg, SYNCED=True)
+    elif step.ends_tile:
+        release_outer(pipes, tile, True, cfg, SYNCED=True)
     if cfg.computes_dv:
         p_dropped = mma.acc_to_operand(p_dropped, cfg.v_dim_chunks[0], inner_qk[0].dtype)
     else:

@@ -94,7 +94,7 @@ def backward(
     operands = operands if bias_grad else with_bias_as_mask(operands, options)
     params = plan_block_table(plan, operands, options, make_params(operands, options, backward=True))
     base = make_config(operands, options, plan.device, tuning.narrowest_chunk(operands, options, backward=True))
-    bias = _staged_bias(plan, operands) if base.max_padded_dim <= 128 else None  # Wider tiles leave it no room.
+    bias = _staged_bias(plan, operands)
     passes = tuning.backward_passes(base, operands, options, plan.device, bias is not None)
     splits = [inner_splits(operands, options, plan.device, cfg) for cfg in passes]
     is_reset = not tuning.is_bound_by_launches(operands, passes[0], plan.device)
@@ -117,7 +117,7 @@ def backward(
     writer = with_dbias(plan, operands, options, params) if bias_grad else params
     if writer.dbias is not None and writer.dbias.base.dtype.itemsize == 2 and _starts_at_first_key(operands):
         passes[0] = replace(passes[0], vector_dbias=bool(writer.dbias.base.has_aligned_rows))
-    for cfg, own, parts, counter in zip(passes, (writer, params, params), splits, counters, strict=False):
+    for cfg, own, parts, counter in zip(passes, (writer, params), splits, counters, strict=False):
         sources = _backward_sources(operands._replace(bias=bias), inputs.dout, row_stats, cfg)
         cfg = _fit_backward(cfg, sources, plan.device)
         if has_very_long_sums(operands, options, cfg.kv_outer, heads_per_block):
@@ -218,7 +218,7 @@ def _staged_bias(plan: Plan, operands: Operands) -> Buffer | None:
 
 def _bias_source(bias: Buffer, cfg: HopperConfig) -> TmaTensor | tuple[()]:
     box = (cfg.tile_inner, ROWS.value) if cfg.kv_outer else (ROWS.value, cfg.tile_inner)
-    return dense_tma_tensor(bias, *[box] * cfg.warpgroups) if cfg.staged_bias else ()
+    return dense_tma_tensor(bias, *[box] * (cfg.tile_outer // ROWS.value)) if cfg.staged_bias else ()
 
 
 def _forward_sources(plan: Plan, operands: Operands, params: Params, base: Config, cfg: HopperConfig) -> ForwardLoads:
@@ -270,11 +270,14 @@ def _fit_backward(cfg: HopperConfig, sources: BackwardLoads, device: Device) -> 
     stats_stages = 1 if cfg.max_padded_dim > 192 and not cfg.prefetched_stats else 2
     # Loads queue behind the atomics, so the shortest steps need a third stage more than the next tile's K.
     deeper = [inner_qk, inner_dov] if cfg.exp_overlaps_dp and cfg.tile_inner == 64 else []
+    inner, outer = [inner_dov, bias, *deeper], [outer_qk, outer_dov]
+    # Tiles of 64 keys change twice as often, so the next one's K and V come first.
+    first = outer + inner if cfg.splits_gradients and not cfg.staged_bias else inner + outer
     return tuning.fit_stages(
         cfg,
         stage_bytes=[stage_bytes(source) for source in sources],
         min_stages=(1, 1, 2, 1, stats_stages, 1),
-        extra_stage_order=[inner_dov, bias, *deeper, outer_qk, outer_dov, inner_qk, inner_dov, row_stats, bias],
+        extra_stage_order=[*first, inner_qk, inner_dov, row_stats, bias],
         smem_out_bytes=smem_out_bytes(cfg.head_dim_chunks),
         free=device.shared_memory - (ds_pipeline_bytes(cfg) + tuning.SPARE_ROLE_BYTES if cfg.accumulates_dq else 0),
     )

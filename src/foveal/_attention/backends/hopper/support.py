@@ -5,7 +5,13 @@ from collections.abc import Iterator
 import torch
 
 from ...._runtime import Buffer, Device, gcd, maximum, triton_unsupported_reasons
-from ...heuristics import decodes_in_full_waves, decoding_rows, is_dense_decoding, is_small_decoding
+from ...heuristics import (
+    decodes_in_full_waves,
+    decodes_many_narrow_heads,
+    decoding_rows,
+    is_dense_decoding,
+    is_small_decoding,
+)
 from ...mods.functions import subroutines_of
 from ...problem import (
     FP8,
@@ -90,6 +96,8 @@ def _needs_no_work_table(operands: Operands, options: Options, device: Device) -
     if operands.k.dtype == FP8 or is_latent(operands):
         return False
     if is_small_decoding(operands, options) or decodes_in_full_waves(operands, options, device.multiprocessors):
+        return True
+    if decodes_many_narrow_heads(operands, options, device.multiprocessors):
         return True
     return (
         is_dense_decoding(operands, options) and 2 * operands.sequences * operands.k.shape[2] <= device.multiprocessors

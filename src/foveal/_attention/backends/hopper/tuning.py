@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ...._runtime import Device, KernelTooLargeError, cdiv, gcd, maximum, minimum
+from ...._runtime import Device, KernelTooLargeError, cdiv, gcd, maximum, minimum, triton_version
 from ...auxiliary.dq_postprocess import may_accumulate_dq
 from ...common.params import with_branching_score_mod
 from ...common.records import Config, Schedule
@@ -29,6 +29,7 @@ RESERVED_BYTES = 1024  # of an SM's shared memory, for each thread block
 SPARE_ROLE_BYTES = 512  # for the barriers and the scalars of the backward kernel's two more roles
 SHORT_ROWS = 256  # keys
 LONG_ROWS = 1024  # keys seen, from which a third warpgroup pays at dim 64, and so does accumulating dQ
+BESIDE_A_BIAS = 384  # channels of K and V, up to which tiles of 128 rows leave a bias room in shared memory
 LONG_TILES = 2048  # keys, from which the launch that resets a tile counter is under 2% of a call
 MODELLED_ROWS = 2048  # keys, from which the largest tiles win
 FEW_WAVES = 6  # of equal tiles, the last of which may leave so many SMs idle that smaller tiles win
@@ -66,14 +67,20 @@ class HopperConfig(Config):
     headroom: float = 0.0
     computes_dq_or_dk: bool = False  # dK if `kv_outer`, and otherwise dQ
     computes_dv: bool = False
+    splits_gradients: bool = False  # both warpgroups take the same 64 keys: the first for dV, and the second for dK
     accumulates_dq: bool = False  # see dq_accum.py
     orders_dq: bool = False  # see dq_order.py
     postprocess: Config | None = None  # of the tiles in dq_accum.py
     saves_registers: bool = False  # in accumulating dQ, nothing is done early if ptxas would spill for it
+    branches_to_release: bool = False  # the outer stage, since Triton after 3.6 puts a barrier before every arrival
     exp_overlaps_dp: bool = False  # P's exponentials are taken while the tensor cores compute dP
     prefetched_stats: int = 0  # how many of lse_log2 and delta are loaded a step ahead
     vector_dbias: bool = False  # dS is stored to a 16-bit gradient of the bias, whose rows are aligned
     shares_gpu: bool = False  # kernels of other streams may hold some SMs: see scheduler.py
+
+    @property
+    def of_each_warpgroup(self) -> tuple["HopperConfig", "HopperConfig"]:
+        return replace(self, warpgroups=1, computes_dq_or_dk=False), replace(self, warpgroups=1, computes_dv=False)
 
 
 def persistent_blocks(options: Options, device: Device) -> int:
@@ -290,26 +297,35 @@ def backward_passes(
 ) -> list[HopperConfig]:
     """Return a config for each launch of the backward kernel."""
     has_spare_registers = not (loads_per_score(operands) or options.softcap or options.score_mod or options.dropout_p)
-    wide_tile = 128 if has_spare_registers else 64
     cfg = HopperConfig(**vars(base), staged_bias=staged_bias, shares_gpu=options.shares_gpu)
     cfg = replace(cfg, tile_outer=128, computes_dq_or_dk=True, use_tma_store=base.max_padded_dim <= 128)
-    dq_pass = replace(cfg, tile_inner=wide_tile if cfg.max_padded_dim <= 128 else 64)
-    dkv_pass = replace(cfg, tile_inner=wide_tile if cfg.max_padded_dim <= 64 else 64, kv_outer=True, computes_dv=True)
+    keys = _step_for(operands.key_positions) if has_spare_registers and cfg.max_padded_dim <= 128 else 64
+    queries = _step_for(operands.q.shape[1]) if has_spare_registers and cfg.max_padded_dim <= 64 else 64
+    has_room = cfg.padded_dim + sum(cfg.v_dim_chunks) <= BESIDE_A_BIAS
+    dq_pass = replace(cfg, tile_inner=keys, staged_bias=staged_bias and has_room)
+    dkv_pass = replace(cfg, tile_inner=queries, kv_outer=True, computes_dv=True)
     if has_spare_registers and dkv_pass.tile_inner == 64 and cfg.fused_exp and not options.has_mask_function:
         dkv_pass = replace(dkv_pass, prefetched_stats=2)
-    dv_passes = []
-    if cfg.max_padded_dim > 128:  # The accumulators of dK and dV do not fit in the registers together.
-        dv_passes = [replace(dkv_pass, computes_dq_or_dk=False, prefetched_stats=min(dkv_pass.prefetched_stats, 1))]
-        dkv_pass = replace(dkv_pass, computes_dv=False)
     # Wider tiles leave dS no room, and the roles that finish dQ count whole tiles.
     may_accumulate = cfg.max_padded_dim <= 192 and inner_splits(operands, options, device, dkv_pass) == 1
     if may_accumulate and options.deterministic:
         may_accumulate = _dq_order_pays(dkv_pass, operands, options, device)
-    if may_accumulate and _dq_accumulation_pays(operands, options._replace(deterministic=False)):
+    accumulates = may_accumulate and _dq_accumulation_pays(operands, options._replace(deterministic=False))
+    if cfg.max_padded_dim > 128:  # One warpgroup's registers do not hold the accumulators of both dK and dV.
+        if not accumulates:
+            return [dq_pass, replace(dkv_pass, tile_outer=64, splits_gradients=True)]
+        dv_pass = replace(dkv_pass, computes_dq_or_dk=False, prefetched_stats=min(dkv_pass.prefetched_stats, 1))
+        return [_with_dq_accumulation(replace(dkv_pass, computes_dv=False), options, has_spare_registers), dv_pass]
+    if accumulates:
         dkv_pass = _with_dq_accumulation(dkv_pass, options, has_spare_registers)
     # dK and dV share the epilogue's buffer.
-    dkv_pass = replace(dkv_pass, use_tma_store=cfg.use_tma_store and dkv_pass.head_dim_chunks == dkv_pass.v_dim_chunks)
-    return [dkv_pass, *dv_passes] if dkv_pass.accumulates_dq else [dq_pass, dkv_pass, *dv_passes]
+    dkv_pass = replace(dkv_pass, use_tma_store=dkv_pass.head_dim_chunks == dkv_pass.v_dim_chunks)
+    return [dkv_pass] if accumulates else [dq_pass, dkv_pass]
+
+
+def _step_for(rows: int) -> int:
+    """Return the inner rows of a backward step: 128, unless that pads the rows to a fifth more than 64 does."""
+    return 64 if 5 * 128 * cdiv(rows, 128) >= 6 * 64 * cdiv(rows, 64) else 128
 
 
 def is_bound_by_launches(operands: Operands, cfg: Config, device: Device) -> bool:
@@ -367,6 +383,7 @@ def _with_dq_accumulation(cfg: HopperConfig, options: Options, has_spare_registe
         accumulates_dq=True,
         other_warps=(1, 1, 2),
         saves_registers=bool(options.score_mod) or cfg.tile_inner > 64,
+        branches_to_release=triton_version() != (3, 6) and cfg.tile_inner > 64 and options.right == UNBOUNDED,
         head_dim_chunks=chunks,
         prefetched_stats=min(cfg.prefetched_stats, 1) if len(chunks) == 1 else 0,
         exp_overlaps_dp=overlaps and not (options.deterministic and cfg.tile_inner > 64),  # That would spill.
