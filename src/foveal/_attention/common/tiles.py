@@ -88,7 +88,7 @@ SPLIT_PAIR = tl.constexpr("""{
 
 
 @triton.jit
-def bf16_parts(x: tl.tensor, PURE: tl.constexpr = True) -> tl.tuple:
+def _bf16_parts(x: tl.tensor, PURE: tl.constexpr) -> tl.tuple:
     """Return three bf16 tensors whose sum is the fp32 `x`, the largest first.
 
     Triton moves a PURE operation into the MMA's layout, where the warps of a small tile would all repeat it.
@@ -105,7 +105,7 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, cfg: tl.constexpr, TRANSPOSE
     fp32 takes six products of bf16 parts. Triton's own "bf16x6" converts each value alone, which is slower.
     """
     if cfg.precision == SPLIT or cfg.precision == SPLIT_AS_LOADED:
-        x, y = bf16_parts(a, cfg.precision == SPLIT), bf16_parts(b, cfg.precision == SPLIT)
+        x, y = _bf16_parts(a, cfg.precision == SPLIT), _bf16_parts(b, cfg.precision == SPLIT)
         if TRANSPOSE_B:
             y = [tl.trans(part) for part in y]
         small = tl.dot(x[1], y[1], tl.dot(x[2], y[0], tl.dot(x[0], y[2])))

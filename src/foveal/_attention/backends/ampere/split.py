@@ -23,11 +23,12 @@ LARGEST_STRIDE = 1 << 22  # of rows whose offsets within a tile fit in 32 bits
 
 @triton.jit
 def split(values: tl.tensor, dtype: tl.constexpr, PARTS: tl.constexpr) -> tl.tuple:
-    """Return the values in `dtype` or, for more than one part, their largest parts in bf16."""
-    if PARTS == 1:
-        return (values.to(dtype),)
-    else:
-        return tiles.bf16_parts(values)[:PARTS]
+    """Return so many tensors of `dtype`. Each rounds what those before it leave of the values."""
+    parts: tl.tuple = (values.to(dtype),)
+    for i in tl.static_range(1, PARTS):
+        values -= parts[i - 1].to(tl.float32)
+        parts += (values.to(dtype),)
+    return parts
 
 
 @triton.jit
