@@ -88,10 +88,17 @@ def test_a_thread_block_sums_over_part_of_a_group(target, kind, monkeypatch):
 
 @pytest.mark.parametrize(
     ("batch", "length", "heads", "kv_heads", "expected"),
-    [(5, 1024, 32, 8, 4), (1, 6848, 20, 5, 1), (1, 8192, 32, 8, 2), (2, 8192, 32, 8, 4), (1, 131072, 8, 1, 8)],
+    [(5, 1024, 32, 8, 4), (1, 6848, 20, 5, 1), (1, 8192, 32, 8, 2), (2, 8192, 32, 8, 4), (4, 32768, 8, 1, 8)],
 )
 def test_long_rows_get_more_waves_of_key_tiles(batch, length, heads, kv_heads, expected):
     q, k = meta(batch, length, heads, 128), meta(batch, length, kv_heads, 128)
     plan = dict(plans_of("hopper", CARDS[90], q, k, k, causal=True))["backward"]
     *_, last = (one for one in plan.launches if one.kernel.__name__ == "hopper_backward")
     assert last.arguments["schedule"].heads_per_block == expected
+
+
+def test_a_group_is_divided_rather_than_summed_in_segments():
+    q, k = meta(1, 1 << 17, 32, 128), meta(1, 1 << 17, 8, 128)
+    plan = dict(plans_of("hopper", CARDS[90], q, k, k, causal=True))["backward"]
+    (launch,) = (one for one in plan.launches if one.kernel.__name__ == "hopper_backward")
+    assert (launch.arguments["schedule"].heads_per_block, launch.arguments["cfg"].segment_steps) == (2, 0)

@@ -57,6 +57,7 @@ FP32 = [meta(64, 197, 12, 64, dtype=torch.float32)] * 2
         pytest.param(tensors(Shape(14, 50, 21, 80, kv_length=1543)), {}, "triton triton hopper", id="narrow heads"),
         pytest.param(tensors(Shape(7, 50, 21, 40, kv_length=4000)), {}, "hopper hopper hopper", id="few tiles"),
         pytest.param(FP32, {}, "triton triton ampere", id="fp32"),
+        pytest.param([meta(8, 300, 8, 128, dtype=torch.float32)] * 2, {}, "triton triton triton", id="fp32 slabs"),
         pytest.param(FP32, {"backend": "ampere"}, "ampere ampere ampere", id="named"),
     ],
 )
@@ -92,6 +93,7 @@ def test_short_rows_get_small_tiles_and_long_ones_large():
         (Shape(64, 170, 16, 64), [(128, 64), (128, 64)]),
         (Shape(64, 50, 16, 64, kv_length=512), [(128, 128), (128, 64)]),
         (Shape(64, 512, 16, 256), [(128, 64), (64, 64)]),
+        (Shape(4, 4096, 16, 256), [(128, 64), (128, 64), (128, 64)]),
         (Shape(4, 4096, 16, 192), [(128, 64), (128, 64)]),
     ],
 )
@@ -162,3 +164,19 @@ def test_passes_on_two_backends(target):
 def test_few_queries_of_narrow_heads(target, queries, dim, kv_heads):
     q, k, v = target.qkv(12, queries, 700, 20, dim, kv_heads=kv_heads)
     target._replace(backend=None).check(q, k, v + 1, causal=True)
+
+
+@on(HOPPER)
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((9, 387, 28, 8, 80), {}),
+        ((9, 333, 401, 8, 128), {"causal": True, "dropout_p": 0.2}),
+        ((9, 200, 200, 8, 104), {"window": (30, 5), "softcap": 3.0}),
+        ((3, 10, 197, 8, 192), {}),
+        ((3, 70, 1, 8, 192), {}),
+    ],
+)
+def test_fp32_by_slabs(target, shape, options):
+    q, k, v = target.qkv(*shape, kv_heads=4, dtype=torch.float32)
+    target._replace(backend=None).check(q, k, v + 1, **options)

@@ -2,7 +2,7 @@
 
 import math
 
-from .._runtime import Buffer, Device, cdiv, maximum, minimum
+from .._runtime import Buffer, Device, cdiv, maximum, minimum, tf32_allowed
 from .problem import UNBOUNDED, Operands, Options, has_additive_mask, has_mask
 
 DECODING_ROWS = 64
@@ -13,6 +13,7 @@ SHORT_TOKENS = 64
 NARROW_WINDOW = 128  # keys. A guess: in wider ones, the scores that small tiles save do not pay for their loads.
 NARROW_HEAD = 80  # channels
 MANY_HEADS = 1024  # of all the sequences together: several for each SM
+HEADS_FOR_SLABS, TOKENS_FOR_SLABS = 32, 1024  # the fewest and the most; beyond those, fp32 slabs have not been timed
 ONE_BLOCK = 128  # keys, among which a mask leaves nothing to skip
 HEADS_FOR_LISTS = 4  # A guess: with fewer, reading a whole bias once more could cost more than its lists save.
 
@@ -171,6 +172,21 @@ def has_few_narrow_queries(operands: Operands) -> bool:
     if not is_narrow or operands.cu_seqlens_q is not None:
         return False
     return operands.q.shape[1] <= SHORT_TOKENS // 2 and operands.key_positions > 2 * ONE_BLOCK
+
+
+def suits_fp32_slabs(operands: Operands, options: Options, device: Device) -> bool:
+    """Return whether an H100 takes a backward pass in fp32 faster by slabs than in the fused kernels.
+
+    Slabs split fp32 as they load it, and run on `wgmma`. But they split no head's rows among thread blocks.
+    """
+    if device.capability != 90 or operands.q.dtype.itemsize != 4 or tf32_allowed():
+        return False
+    if operands.ragged or operands.bias is not None or options.has_mask_function:
+        return False
+    dim, (batch, keys, kv_heads, _) = min(operands.k.shape[3], operands.v.shape[3]), operands.k.shape
+    if dim <= 64 or batch * kv_heads < HEADS_FOR_SLABS:
+        return False
+    return keys <= SHORT_TOKENS or (dim > 96 and maximum(operands.q.shape[1], keys) <= TOKENS_FOR_SLABS)
 
 
 def decodes_in_full_waves(operands: Operands, options: Options, multiprocessors: int) -> bool:

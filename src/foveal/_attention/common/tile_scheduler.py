@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ..._runtime import Device, cdiv, maximum, minimum
 from ..heuristics import shares_large_bias, typical_keys_seen
-from ..problem import UNBOUNDED, Operands, Options
+from ..problem import UNBOUNDED, Operands, Options, has_very_long_sums
 from .records import Config, Schedule, SeqlenParams
 from .seqlen import SeqlenInfo, find_sequence, get_seqlen_info, packed_first_block
 
@@ -149,7 +149,7 @@ def dkv_heads_per_block(operands: Operands, options: Options, device: Device, cf
     """Return how many query heads a thread block sums dK and dV over: its whole group, unless that leaves SMs idle.
 
     Each part of a group writes its own gradients, and dispatch.py adds them up. Beside long rows that costs little, so
-    those get more waves, of which the last is then a smaller share.
+    those get more waves, of which the last is then a smaller share. It also costs less than a kernel for long sums.
     """
     group = int(operands.q.shape[2] // operands.k.shape[2])
     if group == 1:
@@ -158,6 +158,8 @@ def dkv_heads_per_block(operands: Operands, options: Options, device: Device, cf
     tiles = (SHARED_GPU_WAVES if options.shares_gpu else waves) * device.multiprocessors
     most = 1
     for heads in (heads for heads in range(2, group + 1) if group % heads == 0):
+        if has_very_long_sums(operands, options, True, heads) and not has_very_long_sums(operands, options, True, 1):
+            break
         fills_gpu = minimum(make_schedule(operands, cfg, heads).total // tiles, 1)  # A comparison would add plans.
         most = maximum(most, heads * fills_gpu)
     return most

@@ -66,8 +66,6 @@ def backward(
 
     dkv_pass = pass_of(kv_outer=True)
     heads_per_block = dkv_heads_per_block(operands, options, plan.device, dkv_pass)
-    if not dkv_pass.two_level and has_very_long_sums(operands, options, True, heads_per_block):
-        heads_per_block = 1  # Summing the heads afterwards costs less than two levels.
     dq_accum = allocate_dq_accum(plan, operands, base) if accumulates_dq else None
     row_stats, dsink = plan_bwd_preprocess(plan, operands, inputs, params, common, dq_accum)
     dq_splits = 1 if accumulates_dq else inner_splits(operands, options, plan.device, base)

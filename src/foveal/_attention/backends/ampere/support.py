@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from ...._runtime import Device, tf32_allowed, triton_unsupported_reasons
-from ...heuristics import has_few_narrow_queries, is_key_mask, is_serving
+from ...heuristics import has_few_narrow_queries, is_key_mask, is_serving, suits_fp32_slabs
 from ...problem import AttentionProblem, Operands, Options
 from ..backend import EVERY_FEATURE, AttentionBackend, Pass, kernel_stats_units
 from ..triton.support import TRITON
@@ -48,8 +48,10 @@ def _spills_on_wgmma(operands: Operands) -> bool:
 
 
 def _backward_pays(operands: Operands, options: Options, device: Device) -> bool:
-    """TF32 has a `wgmma`, which the portable kernels use."""
-    return device.capability != 90 or operands.q.dtype != torch.float32 or not tf32_allowed()
+    """On Hopper, the portable kernels have `wgmma`, which wins with TF32 and in some slabs."""
+    if device.capability != 90 or operands.q.dtype != torch.float32:
+        return True
+    return not (tf32_allowed() or suits_fp32_slabs(operands, options, device))
 
 
 AMPERE = AttentionBackend(

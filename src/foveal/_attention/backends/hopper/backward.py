@@ -5,7 +5,7 @@ Q and K make the scores, and dO and V make dP. A thread block keeps an outer til
 computes dK, dV or both, and can accumulate dQ as well, with the help of three spare warps: see dq_accum.py. With
 queries outside it computes dQ, and sums nothing across thread blocks.
 
-Above dim 128, dK and dV do not fit in one warpgroup's registers. The two then share 64 keys, and each computes one.
+Above dim 128, dK and dV do not fit in one warpgroup's registers. Each then has a launch, or a warpgroup, of its own.
 """
 
 from typing import NamedTuple

@@ -117,7 +117,7 @@ def backward(
     writer = with_dbias(plan, operands, options, params) if bias_grad else params
     if writer.dbias is not None and writer.dbias.base.dtype.itemsize == 2 and _starts_at_first_key(operands):
         passes[0] = replace(passes[0], vector_dbias=bool(writer.dbias.base.has_aligned_rows))
-    for cfg, own, parts, counter in zip(passes, (writer, params), splits, counters, strict=False):
+    for cfg, own, parts, counter in zip(passes, (writer, params, params), splits, counters, strict=False):
         sources = _backward_sources(operands._replace(bias=bias), inputs.dout, row_stats, cfg)
         cfg = _fit_backward(cfg, sources, plan.device)
         if has_very_long_sums(operands, options, cfg.kv_outer, heads_per_block):

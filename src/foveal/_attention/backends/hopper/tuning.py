@@ -311,16 +311,18 @@ def backward_passes(
     if may_accumulate and options.deterministic:
         may_accumulate = _dq_order_pays(dkv_pass, operands, options, device)
     accumulates = may_accumulate and _dq_accumulation_pays(operands, options._replace(deterministic=False))
-    if cfg.max_padded_dim > 128:  # One warpgroup's registers do not hold the accumulators of both dK and dV.
-        if not accumulates:
+    dv_passes = []
+    if cfg.max_padded_dim > 128:  # The accumulators of dK and dV do not fit in one warpgroup's registers.
+        is_short = minimum(typical_keys_seen(operands, options), operands.q.shape[1]) <= LONG_ROWS
+        if not accumulates and (staged_bias or is_short):
             return [dq_pass, replace(dkv_pass, tile_outer=64, splits_gradients=True)]
-        dv_pass = replace(dkv_pass, computes_dq_or_dk=False, prefetched_stats=min(dkv_pass.prefetched_stats, 1))
-        return [_with_dq_accumulation(replace(dkv_pass, computes_dv=False), options, has_spare_registers), dv_pass]
+        dv_passes = [replace(dkv_pass, computes_dq_or_dk=False, prefetched_stats=min(dkv_pass.prefetched_stats, 1))]
+        dkv_pass = replace(dkv_pass, computes_dv=False)
     if accumulates:
         dkv_pass = _with_dq_accumulation(dkv_pass, options, has_spare_registers)
     # dK and dV share the epilogue's buffer.
-    dkv_pass = replace(dkv_pass, use_tma_store=dkv_pass.head_dim_chunks == dkv_pass.v_dim_chunks)
-    return [dkv_pass] if accumulates else [dq_pass, dkv_pass]
+    dkv_pass = replace(dkv_pass, use_tma_store=cfg.use_tma_store and dkv_pass.head_dim_chunks == dkv_pass.v_dim_chunks)
+    return [dkv_pass, *dv_passes] if accumulates else [dq_pass, dkv_pass, *dv_passes]
 
 
 def _step_for(rows: int) -> int:

@@ -11,7 +11,7 @@ from ...auxiliary.bwd_preprocess import plan_bwd_preprocess
 from ...auxiliary.fill_padding import plan_fill_padding
 from ...common.params import allocate_result, make_params, view, with_two_levels
 from ...common.records import Config, Params, Tiling, without_functions
-from ...heuristics import is_serving, longest_sequence
+from ...heuristics import is_serving, longest_sequence, suits_fp32_slabs
 from ...problem import (
     UNBOUNDED,
     BackwardInputs,
@@ -90,6 +90,7 @@ def takes(operands: Operands, options: Options, device: Device, backward: bool) 
     """Return whether a pass goes by slabs. Only the fused kernels skip the blocks that a mask function hides."""
     q, k, v = operands[:3]
     is_narrow = max(q.shape[3], v.shape[3]) * q.dtype.itemsize <= WIDEST_FUSED
+    is_narrow = is_narrow and not (backward and suits_fp32_slabs(operands, options, device))
     if is_narrow or k.dtype.itemsize == 1 or options.has_mask_function:
         return False
     is_cache = operands.page_table is not None or operands.cache_rows is not None
@@ -97,7 +98,9 @@ def takes(operands: Operands, options: Options, device: Device, backward: bool) 
         return False
     if not backward and (options.batch_invariant or is_serving(operands, options) or goes_by_depth(operands, options)):
         return False
-    tokens = q.shape[0] * minimum(q.shape[1], k.shape[1])
+    # The fused backward kernel is so slow in fp32 that slabs win with one side of half of SHORTEST.
+    is_slow = backward and q.dtype.itemsize == 4
+    tokens = q.shape[0] * (2 * maximum(q.shape[1], k.shape[1]) if is_slow else minimum(q.shape[1], k.shape[1]))
     return tokens >= SHORTEST * operands.sequences and _rows(operands, device, backward) > 0
 
 
