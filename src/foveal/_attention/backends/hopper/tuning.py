@@ -299,8 +299,8 @@ def backward_passes(
     has_spare_registers = not (loads_per_score(operands) or options.softcap or options.score_mod or options.dropout_p)
     cfg = HopperConfig(**vars(base), staged_bias=staged_bias, shares_gpu=options.shares_gpu)
     cfg = replace(cfg, tile_outer=128, computes_dq_or_dk=True, use_tma_store=base.max_padded_dim <= 128)
-    keys = _step_for(operands.key_positions) if has_spare_registers and cfg.max_padded_dim <= 128 else 64
-    queries = _step_for(operands.q.shape[1]) if has_spare_registers and cfg.max_padded_dim <= 64 else 64
+    keys = 128 if has_spare_registers and cfg.max_padded_dim <= 128 else 64
+    queries = _query_step(operands.q.shape[1]) if has_spare_registers and cfg.max_padded_dim <= 64 else 64
     has_room = cfg.padded_dim + sum(cfg.v_dim_chunks) <= BESIDE_A_BIAS
     dq_pass = replace(cfg, tile_inner=keys, staged_bias=staged_bias and has_room)
     dkv_pass = replace(cfg, tile_inner=queries, kv_outer=True, computes_dv=True)
@@ -325,9 +325,9 @@ def backward_passes(
     return [dkv_pass, *dv_passes] if accumulates else [dq_pass, dkv_pass, *dv_passes]
 
 
-def _step_for(rows: int) -> int:
-    """Return the inner rows of a backward step: 128, unless that pads the rows to a fifth more than 64 does."""
-    return 64 if 5 * 128 * cdiv(rows, 128) >= 6 * 64 * cdiv(rows, 64) else 128
+def _query_step(queries: int) -> int:
+    """Return the queries of a step: 128, unless that pads them to a fifth more than 64 does."""
+    return 64 if 5 * 128 * cdiv(queries, 128) >= 6 * 64 * cdiv(queries, 64) else 128
 
 
 def is_bound_by_launches(operands: Operands, cfg: Config, device: Device) -> bool:
