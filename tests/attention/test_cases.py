@@ -17,6 +17,7 @@ from foveal.testing import assert_attention_accurate
 from .cases import COVERING, FEATURES, PLAIN, VARIANTS, Size, build, long_size_of, sizes_of
 from .targets import (
     AMPERE_INTERPRETER,
+    CAPABILITY,
     CPU,
     EVERY,
     FP8,
@@ -25,6 +26,7 @@ from .targets import (
     HOPPER,
     INTERPRETER,
     TORCH,
+    TRITON,
     poisoned_allocations,
     same_bits,
 )
@@ -46,7 +48,7 @@ def _sizes(target, variant):
         return [brief] * (variant.suits(target) and (FULL or variant.name in INTERPRETED))
     if target == TORCH:
         return sizes[1], sizes[-1]
-    if target == INTERPRETER and variant.dtype == FP8:
+    if variant.dtype == FP8 and (target == INTERPRETER or (target == TRITON and CAPABILITY < 89)):
         return []
     if target == INTERPRETER and not FULL:
         brief = BRIEF._replace(batch=1) if variant.layout == "dense" else BRIEF

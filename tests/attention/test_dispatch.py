@@ -136,6 +136,8 @@ def test_a_pass_that_does_not_compile_goes_to_the_fallback(target, broken, monke
 def test_new_lengths_compile_nothing_new(target, packed):
     from foveal._runtime.compiler import compilations
 
+    # Every dim shares the kernel that resets the counters, so an earlier test may or may not have compiled it.
+    with_gradients(target.attention, *target.qkv(1, 700, 700, 2, 32), causal=True)
     counts = []
     for n in range(200):
         q, k, v = target.qkv(1 if packed else 1 + n % 3, 400 + 7 * n, 65 + 11 * n, 2)

@@ -146,7 +146,8 @@ def test_a_row_keeps_its_bits_beside_very_long_ones(target, masked):
 def test_dk_and_dv_over_two_million_queries(target, dim, deterministic, dtype, monkeypatch):
     """A thread block sums over all 16 heads of a group. The queries and dO repeat, so one period is the reference."""
     monkeypatch.setattr(tile_scheduler, "MOST_WAVES", 1)
-    monkeypatch.setattr(tile_scheduler, "has_very_long_sums", lambda *_: False)
+    if target.backend != "ampere":  # That one has no kernel for a group's long sum, and always divides the group.
+        monkeypatch.setattr(tile_scheduler, "has_very_long_sums", lambda *_: False)
     period, repeats, keys = 128, 1024, 34_816
     q, k, v = target.qkv(1, period, keys, 16, dim, kv_heads=1, dtype=dtype)
     q, dout = q / 2 + 0.5, torch.randn_like(q) / 2 + 1
