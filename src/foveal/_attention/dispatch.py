@@ -6,7 +6,6 @@ All the passes of a call go to one backend or its fallbacks. Between passes, the
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -81,7 +80,7 @@ def hvp(
     """Return the tangents of the gradients, where `dout` and `dlse` stay as they are. `dual` is the result of `jvp`."""
     backend, sinks = _higher_order_backend(operands, options), operands.sink_logits
     arguments = operands, options, *_hvp_arguments(backend, tangents, dout, dlse, dual)
-    like = partial(empty_gradients, operands._replace(sink_logits=None), options, None, bias_grad)
+    like = functools.partial(empty_gradients, operands._replace(sink_logits=None), options, None, bias_grad)
     gradients = _run(backend, "hvp", lambda *_: like()[:4], *arguments, bias_grad)
     dsink = None if sinks is None else _run(backend, "sink_hvp", lambda *_: sinks.new_empty(sinks.shape), *arguments)
     return _summed(Gradients._make((*gradients, dsink)), operands)

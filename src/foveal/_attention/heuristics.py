@@ -158,18 +158,20 @@ def is_dense_decoding(operands: Operands, options: Options) -> bool:
     return usual_heads and not operands.ragged and 0 < decoding_rows(operands, options) <= 16
 
 
+def _has_16_bit_heads_up_to(dim: int, operands: Operands) -> bool:
+    return operands.k.dtype.itemsize == 2 and max(operands.k.shape[3], operands.v.shape[3]) <= dim
+
+
 def decodes_many_narrow_heads(operands: Operands, options: Options, multiprocessors: int) -> bool:
     """Return whether sequences of one length decode with heads so narrow that TMA is slow, and need no splitting."""
-    is_narrow = operands.k.dtype.itemsize == 2 and max(operands.k.shape[3], operands.v.shape[3]) <= NARROW_HEAD
-    if not is_narrow or operands.ragged or not decoding_rows(operands, options):
+    if not _has_16_bit_heads_up_to(NARROW_HEAD, operands) or operands.ragged or not decoding_rows(operands, options):
         return False
     return 2 * operands.sequences * operands.k.shape[2] >= 3 * multiprocessors
 
 
 def has_few_narrow_queries(operands: Operands) -> bool:
     """Return whether a backward pass only streams K and V past queries that would leave half a `wgmma` empty."""
-    is_narrow = operands.k.dtype.itemsize == 2 and max(operands.k.shape[3], operands.v.shape[3]) <= 64
-    if not is_narrow or operands.cu_seqlens_q is not None:
+    if not _has_16_bit_heads_up_to(64, operands) or operands.cu_seqlens_q is not None:
         return False
     return operands.q.shape[1] <= SHORT_TOKENS // 2 and operands.key_positions > 2 * ONE_BLOCK
 
