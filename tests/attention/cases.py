@@ -91,6 +91,7 @@ RESHAPED = (  # for each of which the Hopper kernels take a shape of their own
     Variant("dropout256", BF16, 256, "dense", "dropout"),
     Variant("capped64x128", FP16, 64, "padded", "causal softcap", v_dim=128),
     Variant("bias256", FP16, 256, "padded", "causal bias", bias_axes="bhqk", aligned=True),
+    Variant("staged256", FP16, 256, "dense", "causal bias", bias_axes="bhqk", aligned=True),
     Variant("bias160", BF16, 160, "dense", "window sink_tokens bias", aligned=True),
 )
 WIDE = (
