@@ -141,12 +141,14 @@ def test_a_row_keeps_its_bits_beside_very_long_ones(target, masked):
 
 @on(*KERNELS)
 @HALVES
-@pytest.mark.parametrize(("dim", "deterministic"), [(128, False), (64, True), (256, False)])
+@pytest.mark.parametrize(
+    ("dim", "deterministic", "whole_group"), [(128, False, True), (64, True, False), (256, False, True)]
+)
 @alone
-def test_dk_and_dv_over_two_million_queries(target, dim, deterministic, dtype, monkeypatch):
-    """A thread block sums over all 16 heads of a group. The queries and dO repeat, so one period is the reference."""
+def test_dk_and_dv_over_two_million_queries(target, dim, deterministic, whole_group, dtype, monkeypatch):
+    """The sums run over a group of 16 heads. The queries and dO repeat, so one period is the reference."""
     monkeypatch.setattr(tile_scheduler, "MOST_WAVES", 1)
-    if target.backend != "ampere":  # That one has no kernel for a group's long sum, and always divides the group.
+    if whole_group:  # Otherwise the group is divided, where that makes the sums short enough.
         monkeypatch.setattr(tile_scheduler, "has_very_long_sums", lambda *_: False)
     period, repeats, keys = 128, 1024, 34_816
     q, k, v = target.qkv(1, period, keys, 16, dim, kv_heads=1, dtype=dtype)

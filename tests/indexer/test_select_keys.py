@@ -161,6 +161,14 @@ def test_scores_and_gradients_are_accurate(dtype, device):
     check_accuracy(device, dtype)
 
 
+def test_a_key_keeps_its_small_terms_beside_a_large_one_in_fp32(device):
+    q, k = torch.ones(1, 65, 1, 16, device=device), torch.ones(1, 2, 1, 16, device=device, requires_grad=True)
+    scores = foveal.select_keys(q, k, 1, return_scores=True)[1]
+    incoming = torch.ones_like(scores)
+    incoming[:, 0] = 2**24  # In fp32, adding one to this changes nothing.
+    assert torch.autograd.grad(scores, k, incoming)[0][0, :, 0, 0].tolist() == [2**24 + 64, 0]
+
+
 @pytest.mark.gpu
 def test_deepseeks_shape_in_bf16_over_several_slabs():
     check_accuracy(torch.device("cuda"), torch.bfloat16, queries=64, keys=20_000, heads=64, dim=128, count=2048)

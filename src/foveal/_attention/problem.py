@@ -204,13 +204,13 @@ def longest_accurate_sum(dtype: torch.dtype) -> int:
     return int(torch.finfo(torch.bfloat16 if dtype == torch.bfloat16 else torch.float16).eps * ACCURATE_TERMS_PER_EPS)
 
 
-def key_sum_dtype(operands: Operands) -> torch.dtype:
-    """Return the dtype in which dK and dV are added up in memory.
+def scatter_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """Return the dtype in which the gradients of chosen keys are added up in memory.
 
-    A chosen key gets its terms one by one, from every list that names it. An fp32 result would show each rounding.
+    A key gets its terms one by one, from every list that names it, so an fp32 result would show each rounding. Apple's
+    GPUs have no fp64.
     """
-    shows_roundings = operands.key_indices is not None and operands.q.dtype == torch.float32
-    return torch.float64 if shows_roundings else operands.lse_dtype
+    return torch.float32 if dtype.itemsize < 4 or device.type == "mps" else torch.float64
 
 
 def has_very_long_rows(operands: Operands, options: Options) -> bool:

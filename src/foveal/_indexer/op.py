@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._attention.checks import check_lengths, filled
-from .._attention.problem import Operands, Options
+from .._attention.problem import Operands, Options, scatter_dtype
 from .._runtime import (
     Backend,
     Device,
@@ -143,7 +143,7 @@ def _run_backward(*args: Any) -> tuple[Tensor, ...]:
     if keys.shape[3] == 0 or _has_no_scores(operands):
         return tuple(filled(operands.q, shape, 0, dtype) for shape, dtype in _gradients_like(operands, weights))
     rule, k = Rule(weights, relu=relu), operands.k
-    dk = filled(k, k.shape, 0, score_dtype(k.dtype))
+    dk = filled(k, k.shape, 0, scatter_dtype(k.dtype, k.device))
     problem = IndexerProblem(operands, rule, bool(is_deterministic()))
     dq, dweights = _run("backward", problem, lambda *_: _empty_gradients(*args, of_k=False), keys, dscores, dk)
     return dq, dk.to(k.dtype), dweights

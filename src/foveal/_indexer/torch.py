@@ -167,7 +167,7 @@ def backward(operands: Operands, rule: Rule, keys: Tensor, dscores: Tensor, dk: 
             dq[rows] = (dproducts @ k).flatten(1, 2)
             places = (keys[rows].where(seen, 0) * lists + heads).flatten()
             terms = (dproducts.mT @ queries).masked_fill_(~seen[..., None], 0)
-            dk[sequence.keys].view(-1, dim).index_add_(0, places, terms.reshape(-1, dim))
+            dk[sequence.keys].view(-1, dim).index_add_(0, places, terms.reshape(-1, dim).to(dk.dtype))
     return dq, dweights
 
 

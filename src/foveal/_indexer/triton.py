@@ -355,6 +355,7 @@ def scores_backward(
             summed += (dq_tile[i] + grad_scale * tiles.dot(by_key, k_tile[i], None, cfg),)
             terms = tiles.dot(by_head, q_tile[i], None, cfg) * (grad * weight_scale)[:, None]
             channel = i * CHUNKS[0] + tl.arange(0, CHUNKS[i])[None, :]
+            terms = terms.to(dk_rows.dtype.element_ty)
             tl.atomic_add(dk_rows[:, None] + channel, terms, seen[:, None] & (channel < cfg.dim), sem="relaxed")
         dq_tile = summed
     tiles.store(_row_of(dq, query, head), is_head, tiles.scaled(dq_tile, weight[:, None]), CHUNKS, cfg.dim)

@@ -9,8 +9,7 @@ or full. The function is evaluated on the scores of only the rest, and not even 
 a list has a capacity, which keeps memory linear in the length. If it overflows, its last entry stands for a run of
 masked blocks that ends at the last visible one.
 
-A block mask's indices are first turned into a table with a byte for each block, which any tiling can look up. Where
-the table alone decides, many tiles are listed at once.
+Where a block mask's table (block_table.py) alone decides, many tiles are listed at once.
 
 Under a mask of the keys alone, a tile of keys gets one state instead of a list. After the list of a tile of queries
 comes the key at which the mask ends, if it only pads.
@@ -42,53 +41,18 @@ from ..common.mask import (
     local_block_range,
 )
 from ..common.mod_source import bounds_function
-from ..common.params import captured_array
-from ..common.records import BlockLists, BlockTable, Config, Params, Schedule, common_config
+from ..common.records import BlockLists, Config, Params, Schedule, common_config
 from ..common.seqlen import SeqlenInfo, get_seqlen_info
 from ..common.tile_scheduler import WorkTile, get_work_tile, query_and_head
 from ..heuristics import is_key_mask
 from ..mods.functions import Function, mask_function
 from ..problem import Operands, Options
 
-TABLE_LANES = tl.constexpr(256)  # the entries of the table that are written at once
+TABLE_STEPS = tl.constexpr(256)  # the inner tiles that are listed at once from a table
 RANGE_TILES = tl.constexpr(32)  # the inner tiles in a range
 RANGES = tl.constexpr(256)  # that are tested at once
 FEW_TILES = 8  # of a mask of the keys alone, which one warp tests with no barrier
 SMALL = 1 << 22  # entries of lists, which are affordable whatever the inputs' sizes
-
-
-@triton.jit
-def fill_block_table(table: BlockTable, lists: tl.tuple) -> None:
-    """Write one row. `lists` holds the counts and the indices of the partial blocks, and perhaps of the full ones."""
-    heads, number = lists[0].sizes[1], tl.program_id(0)
-    place = (number // table.rows // heads, number // table.rows % heads, number % table.rows)
-    row, lanes = table.base + number.to(tl.int64) * table.columns, tl.arange(0, TABLE_LANES)
-    for first in range(0, table.columns, TABLE_LANES):
-        tl.store(row + first + lanes, EMPTY, first + lanes < table.columns)
-    for i in tl.static_range(len(lists) // 2):
-        tl.debug_barrier()
-        indices = lists[2 * i + 1]
-        count = tl.minimum(tl.load(_at(lists[2 * i], place)), indices.sizes[3]).to(tl.int32)
-        for first in range(0, count, TABLE_LANES):
-            columns = tl.load(_at(indices, place) + (first + lanes) * indices.strides[3], first + lanes < count, -1)
-            tl.store(row + columns, PARTIAL + i, (columns >= 0) & (columns < table.columns))
-
-
-@triton.jit
-def _at(array: tl.tuple, place: tl.tuple) -> tl.tensor:
-    return array.base + place[0] * array.strides[0] + place[1] * array.strides[1] + place[2] * array.strides[2]
-
-
-def plan_block_table(plan: Plan, operands: Operands, options: Options, params: Params) -> Params:
-    """Return `params` with the table, if there is a block mask. It is made in each call, so it is never stale."""
-    if operands.block_mask is None:
-        return params
-    (batch, heads, rows), (_, block_keys, keys) = operands.block_mask[0].shape, options.block_shape
-    columns = cdiv(keys, block_keys)
-    states = plan.empty((batch, heads, rows, columns), torch.int8)
-    table = BlockTable(states, Int64(states.strides[0]), Int64(states.strides[1]), rows, columns)
-    plan.launch(fill_block_table, (batch * heads * rows,), table, tuple(map(captured_array, operands.block_mask)))
-    return params._replace(block_table=table)
 
 
 @triton.jit
@@ -267,8 +231,8 @@ def build_mod_lists(
     entries = block_lists.lists + block_list_offset(block_lists, work, first_head, params.seqlens, cfg)
     tally = Tally(work.block * 0, work.block * 0, work.block * 0)
     if BY_BLOCKS:
-        for first in range(0, blocks.count, TABLE_LANES):
-            steps = first + tl.arange(0, TABLE_LANES)
+        for first in range(0, blocks.count, TABLE_STEPS):
+            steps = first + tl.arange(0, TABLE_STEPS)
             tally = _list_steps(entries, tally, capacity, steps, blocks, tile, params, True, cfg)
     else:
         for base in range(0, blocks.count, RANGES * RANGE_TILES):

@@ -7,7 +7,8 @@ import torch
 
 from ...._runtime import Device, Plan, next_power_of_2
 from ...auxiliary.bias_grad import plan_bias_grad, with_dbias
-from ...auxiliary.block_lists import plan_block_lists, plan_block_table
+from ...auxiliary.block_lists import plan_block_lists
+from ...auxiliary.block_table import plan_block_table
 from ...auxiliary.bwd_preprocess import plan_bwd_preprocess
 from ...auxiliary.dq_postprocess import allocate_dq_accum, make_postprocess, may_accumulate_dq, plan_dq_postprocess
 from ...auxiliary.draft_tree import plan_depths
@@ -59,13 +60,13 @@ def backward(
     base = _base_config(operands, options, plan.device, tf32, min_chunk=32)
     common, accumulates_dq = common_config(base), may_accumulate_dq(operands, options)
 
-    def pass_of(kv_outer: bool) -> AmpereConfig:
-        two_level = base.two_level or has_very_long_sums(operands, options, kv_outer, 1)
+    def pass_of(kv_outer: bool, heads: int = 1) -> AmpereConfig:
+        two_level = base.two_level or has_very_long_sums(operands, options, kv_outer, heads)
         cfg = replace(base, kv_outer=kv_outer, two_level=two_level, accumulates_dq=kv_outer and accumulates_dq)
         return tuning.with_backward_tiling(cfg, operands, options, plan.device)
 
-    dkv_pass = pass_of(kv_outer=True)
-    heads_per_block = dkv_heads_per_block(operands, options, plan.device, dkv_pass)
+    heads_per_block = dkv_heads_per_block(operands, options, plan.device, pass_of(kv_outer=True))
+    dkv_pass = pass_of(kv_outer=True, heads=heads_per_block)
     dq_accum = allocate_dq_accum(plan, operands, base) if accumulates_dq else None
     row_stats, dsink = plan_bwd_preprocess(plan, operands, inputs, params, common, dq_accum)
     dq_splits = 1 if accumulates_dq else inner_splits(operands, options, plan.device, base)

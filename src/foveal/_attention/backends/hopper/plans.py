@@ -9,7 +9,8 @@ import torch
 from ...._runtime import Buffer, Device, Plan, gcd, minimum
 from ...._runtime.gluon import registers_of
 from ...auxiliary.bias_grad import plan_bias_grad, with_dbias
-from ...auxiliary.block_lists import plan_block_lists, plan_block_table
+from ...auxiliary.block_lists import plan_block_lists
+from ...auxiliary.block_table import plan_block_table
 from ...auxiliary.bwd_preprocess import Flags, plan_bwd_preprocess
 from ...auxiliary.copy import plan_copy, with_aligned_rows
 from ...auxiliary.dq_postprocess import make_postprocess, plan_dq_postprocess, postprocess_config

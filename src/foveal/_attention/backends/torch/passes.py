@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...mods.functions import check_bounds
-from ...problem import BackwardInputs, Gradients, Operands, Options, Result, key_sum_dtype, stats_planes
+from ...problem import BackwardInputs, Gradients, Operands, Options, Result, scatter_dtype, stats_planes
 from . import blockwise, fused, regroup
 from .spans import size, spans_of
 
@@ -48,7 +48,7 @@ def backward(operands: Operands, options: Options, inputs: BackwardInputs, bias_
         return gradients
 
     wanted = (operands.q, operands.k, operands.v, operands.bias if bias_grad else None, operands.sink_logits)
-    dtype = operands.lse_dtype if operands.q.is_mps else key_sum_dtype(operands)  # Apple's GPUs have no fp64.
+    dtype = operands.lse_dtype if operands.key_indices is None else scatter_dtype(operands.k.dtype, operands.k.device)
     sums = Gradients._make(None if t is None else t.new_zeros(t.shape, dtype=dtype) for t in wanted)
     with torch.autocast(operands.q.device.type, enabled=False):
         for span in spans:

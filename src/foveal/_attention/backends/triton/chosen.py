@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from ...._runtime import Buffer, Device, Plan, next_power_of_2
-from ...auxiliary.block_lists import plan_block_table
+from ...auxiliary.block_table import plan_block_table
 from ...auxiliary.bwd_preprocess import load_row_stats, plan_bwd_preprocess, row_stats_offset
 from ...auxiliary.copy import plan_copy
 from ...auxiliary.draft_tree import plan_depths
@@ -44,8 +44,8 @@ from ...problem import (
     Result,
     has_mask,
     has_very_long_rows,
-    key_sum_dtype,
     listed_keys,
+    scatter_dtype,
 )
 from ...serving.split_kv import Combine, Partials, allocate_partials, may_split, plan_combine, split_range
 from . import tuning
@@ -274,7 +274,7 @@ def backward(plan: Plan, operands: Operands, options: Options, inputs: BackwardI
 
 def allocate_sums(plan: Plan, operands: Operands, dv_joins_dk: bool) -> list[Any]:
     """Return the zeroed sums of dK and of dV. The second is None if dV is added to the first."""
-    dk = plan_copy(plan, None, operands.k.shape, key_sum_dtype(operands))
+    dk = plan_copy(plan, None, operands.k.shape, scatter_dtype(operands.k.dtype, plan.device.torch_device))
     return [dk, None if dv_joins_dk else plan_copy(plan, None, operands.v.shape, dk.dtype)]
 
 

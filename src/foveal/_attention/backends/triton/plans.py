@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from ...._runtime import Buffer, Device, Plan, cdiv, maximum, minimum, next_power_of_2
 from ...._runtime.pdl import supports_pdl
 from ...auxiliary.bias_grad import plan_bias_grad, with_dbias
-from ...auxiliary.block_lists import plan_block_lists, plan_block_table
+from ...auxiliary.block_lists import plan_block_lists
+from ...auxiliary.block_table import plan_block_table
 from ...auxiliary.bwd_preprocess import plan_bwd_preprocess
 from ...auxiliary.draft_tree import plan_depths
 from ...auxiliary.fill_padding import plan_fill_padding
