@@ -185,8 +185,13 @@ def test_a_report_survives_json():
 @pytest.mark.parametrize("method", ["graph", "events", "wall"])
 def test_each_clock_sees_the_work_and_the_memory(method):
     x = torch.randn(1 << 26, device="cuda")
-    result = run({"foveal": x.neg, "peer": lambda: x.neg().neg_().neg_().neg_().neg_()}, device="cuda", timing=method)
-    assert result.speedups["peer"] > 2
+
+    def after_a_wait():
+        torch.cuda._sleep(25_000_000)  # That many cycles take over 5 ms on any GPU, and the launch far less.
+        return x.neg()
+
+    result = run({"foveal": x.neg, "peer": after_a_wait}, device="cuda", timing=method)
+    assert result.entries["peer"].seconds > 0.005  # Other workers on the GPU can only add to it.
     assert result.entries["foveal"].peak_bytes == x.nbytes
 
 
