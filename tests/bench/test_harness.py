@@ -187,11 +187,12 @@ def test_each_clock_sees_the_work_and_the_memory(method):
     x = torch.randn(1 << 26, device="cuda")
 
     def after_a_wait():
-        torch.cuda._sleep(25_000_000)  # That many cycles take over 5 ms on any GPU, and the launch far less.
+        torch.cuda._sleep(500_000_000)  # This takes over 0.1 s, which dwarfs a wait for other workers on the GPU.
         return x.neg()
 
     result = run({"foveal": x.neg, "peer": after_a_wait}, device="cuda", timing=method)
-    assert result.entries["peer"].seconds > 0.005  # Other workers on the GPU can only add to it.
+    assert result.entries["peer"].seconds > 0.1
+    assert result.speedups["peer"] > 2
     assert result.entries["foveal"].peak_bytes == x.nbytes
 
 
